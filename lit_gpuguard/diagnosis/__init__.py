@@ -1,0 +1,1 @@
+"""From evidence to a verdict, in pure functions: no I/O, no torch, and no other part of this package."""

@@ -1,0 +1,59 @@
+"""The fix for a collective that only some ranks called. Finding the call is general; the advice is specific."""
+
+from __future__ import annotations
+
+from lit_gpuguard.diagnosis.evidence import Collective
+from lit_gpuguard.diagnosis.stacks import has_frame
+
+# (end of a file name, function) on the call's stack, and the fix. The first row that matches wins.
+_BY_CALLER = (
+    (
+        ("trainer/trainer.py", "save_checkpoint"),
+        "trainer.save_checkpoint must run on every rank; Lightning writes the file on rank 0 alone. "
+        "Move the call out of the rank check.",
+    ),
+    (
+        ("torchmetrics/metric.py", "sync"),
+        "A metric's compute() gathers from every rank. Call it on all ranks and guard only the printing, "
+        "or create the metric with sync_on_compute=False.",
+    ),
+    (
+        ("logger_connector/result.py", "update"),
+        "sync_dist=True must run on every rank, with the same keys in the same order. "
+        "Move the call out of the rank check.",
+    ),
+    (
+        ("logger_connector/result.py", "compute"),
+        "A value logged with sync_dist=True is reduced over all ranks, so every rank must log it, "
+        "with the same keys in the same order. Move self.log out of the rank check.",
+    ),
+    (
+        ("trainer/trainer.py", "log_dir"),
+        "Reading trainer.log_dir broadcasts. Read it on every rank, before the rank check.",
+    ),
+    (
+        ("modules/batchnorm.py", "forward"),
+        "SyncBatchNorm communicates in training mode. Run this forward pass on every rank, or call eval() first.",
+    ),
+    (
+        ("parallel/distributed.py", "forward"),
+        "A forward pass through DDP communicates. Run it on every rank, or call the unwrapped module.",
+    ),
+    (
+        ("torch/_tensor.py", "backward"),
+        "Every rank must run the same number of backward passes. To skip a batch, skip it on all ranks together.",
+    ),
+)
+
+
+def advise_on_call(call: Collective, same_operation: bool) -> list[str]:
+    for (file_end, function), advice in _BY_CALLER:
+        if has_frame(call.frames, file_end, function):
+            return [advice]
+    if call.peer is not None:
+        return [
+            "Each send needs its receive, in the same order on both ranks. Use isend and irecv to exchange both ways."
+        ]
+    if same_operation and call.size_bytes is not None:
+        return [f"{call.op} needs the same size and type on every rank. Pad to one size, or use all_gather_object."]
+    return [f"Every rank of the group must call {call.op}, in the same order. Move the call out of the rank check."]

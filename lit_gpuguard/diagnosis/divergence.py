@@ -1,0 +1,137 @@
+"""Where the histories part, and which side is at fault."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from lit_gpuguard.diagnosis import stacks
+from lit_gpuguard.diagnosis.advice import advise_on_call
+from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Rank
+from lit_gpuguard.diagnosis.verdict import Cause, Verdict
+from lit_gpuguard.diagnosis.waits import Meeting, Waits, in_conflict
+from lit_gpuguard.diagnosis.words import name_ranks, place, ranks_do
+
+_LONGEST_SHIFT = 16
+
+
+@dataclass
+class Side:
+    """Ranks that agree with one another, and the call at which they part from the rest."""
+
+    ranks: list[int]
+    call: Collective
+    extra: bool = False
+    """Without this call, their history lines up with the others' again."""
+
+    @property
+    def suspicion(self) -> int:
+        return 2 * self.extra + stacks.is_users_call(self.call.frames)
+
+
+def explain_conflict(meeting: Meeting, ranks: dict[int, Rank]) -> Verdict:
+    """The verdict on calls that share a sequence number and cannot complete one another."""
+    sides = _sides(meeting)
+    if len(sides) == 2 and meeting.seq != UNNUMBERED:
+        _trace_back(*sides, ranks)
+    verdict = explain_sides(sides)
+    verdict.divergence = (meeting.group, min(side.call.seq for side in sides))
+    return verdict
+
+
+def explain_cycle(cycle: list[int], waits: Waits) -> Verdict:
+    """The verdict on ranks that wait for one another in different groups, or in sends and receives."""
+    meetings: dict[Meeting, list[int]] = defaultdict(list)
+    for rank in cycle:
+        meetings[waits.held_by[rank][0]].append(rank)
+    # Everyone who entered a meeting votes for it, also ranks that are outside the cycle.
+    sides = [Side(sorted(meeting.pending), meeting.pending[ranks[0]]) for meeting, ranks in meetings.items()]
+    return explain_sides(sides, may_blame=_cycle_has_odd_one_out(list(meetings)))
+
+
+def explain_sides(sides: list[Side], may_blame: bool = True) -> Verdict:
+    sides = sorted(sides, key=lambda side: (-len(side.ranks), side.suspicion))
+    norm, others = sides[0], sides[1:]
+    details = [_describe(side) for side in sorted(sides, key=lambda side: side.ranks)[:6]]
+    suspect = max(sides, key=lambda side: (side.suspicion, -len(side.ranks)))
+    location = stacks.user_frame(suspect.call.frames) if suspect.suspicion else None
+    advice = advise_on_call(
+        suspect.call, same_operation=len({side.call.op for side in sides}) == 1 and not suspect.extra
+    )
+    tied = others and (len(others[0].ranks), others[0].suspicion) == (len(norm.ranks), norm.suspicion)
+    if tied or not may_blame:
+        summary = "The ranks wait in different calls, and nothing shows which side is wrong."
+        return Verdict(Cause.COLLECTIVE_MISMATCH, [], summary, advice, location, details)
+    culprits = sorted(rank for side in others for rank in side.ranks)
+    if suspect is norm and suspect.suspicion:
+        summary = f"{ranks_do(culprits, 'skipped')} a collective that {name_ranks(norm.ranks)} called."
+    elif suspect.call.op == norm.call.op and not suspect.extra and suspect.call.size_bytes != norm.call.size_bytes:
+        summary = f"{ranks_do(culprits, 'called')} {norm.call.op} with another size than {name_ranks(norm.ranks)}."
+    else:
+        summary = f"{ranks_do(culprits, 'called')} a collective that {name_ranks(norm.ranks)} did not."
+    return Verdict(Cause.COLLECTIVE_MISMATCH, culprits, summary, advice, location, details)
+
+
+def _cycle_has_odd_one_out(meetings: list[Meeting]) -> bool:
+    """Head counts of groups with different members say nothing, unless the larger side is its group's majority."""
+    largest = max(meetings, key=lambda meeting: len(meeting.pending))
+    outsiders = {rank for meeting in meetings if meeting is not largest for rank in meeting.pending}
+    return len(largest.pending) >= len(largest.awaited) and outsiders <= set(largest.awaited)
+
+
+def _sides(meeting: Meeting) -> list[Side]:
+    sides: list[Side] = []
+    for rank, call in sorted(meeting.pending.items()):
+        side = next((side for side in sides if not in_conflict([side.call, call], meeting.backend)), None)
+        if side is None:
+            sides.append(Side([rank], call))
+        else:
+            side.ranks.append(rank)
+    return sides
+
+
+def _trace_back(one: Side, other: Side, ranks: dict[int, Rank]) -> None:
+    """Move both sides to an earlier call that one of them made in addition, if there is such a call.
+
+    An extra barrier pairs with the next one, and the deadlock comes later. It shows as a point after which one
+    history repeats the other a few places behind. A barrier reached from two lines has no such shift after it.
+    """
+    histories = [_history(ranks[side.ranks[0]], side.call) for side in (one, other)]
+    length = min(map(len, histories))
+    histories = [history[len(history) - length :] for history in histories]
+    sites = [[_site(call) for call in history] for history in histories]
+    for start in (index for index in range(length) if sites[0][index] != sites[1][index]):
+        for shift in range(1, min(_LONGEST_SHIFT + 1, length - start)):
+            for behind, side in enumerate((one, other)):
+                if sites[behind][start + shift :] == sites[1 - behind][start:-shift]:
+                    one.call, other.call = histories[0][start], histories[1][start]
+                    side.extra = True
+                    return
+
+
+def _history(rank: Rank, last: Collective) -> list[Collective]:
+    """The unbroken run of the group's calls that ends with ``last``."""
+    by_seq = {call.seq: call for call in rank.collectives if call.group == last.group and call.seq != UNNUMBERED}
+    first = last.seq
+    while first - 1 in by_seq:
+        first -= 1
+    return [*(by_seq[seq] for seq in range(first, last.seq)), last]
+
+
+def _site(call: Collective) -> object:
+    # Outer frames are left out: the launching rank and the ranks that it starts reach the Trainer differently.
+    return call.op, call.size_bytes, stacks.user_frame(call.frames), call.frames[:6]
+
+
+def _describe(side: Side) -> str:
+    call = side.call
+    what = " ".join(filter(None, (call.op, call.shape, f"with rank {call.peer}" if call.peer is not None else "")))
+    frame = stacks.user_frame(call.frames)
+    if frame and stacks.is_users_call(call.frames):
+        what += f" at {place(frame)}"
+    elif stacks.in_backward(call.frames):
+        what += " of gradients"
+    elif caller := next((frame for frame in call.frames if "lightning" in frame.file), None):
+        what += f" from Lightning's {caller.function}"
+    number = f"call {call.seq} of " if call.seq != UNNUMBERED else ""
+    return f"{name_ranks(side.ranks)}: {what} ({number}group {call.group})"

@@ -1,0 +1,159 @@
+"""What is known about a job at one moment. Times are durations, so no clocks are compared across hosts."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Optional
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: str = ""
+
+
+Stack = tuple[Frame, ...]
+"""Innermost frame first."""
+
+UNNUMBERED = 0
+"""The sequence number of a call that was read off a stack, or is point-to-point."""
+
+
+class Collective(NamedTuple):
+    """One call that a rank issued."""
+
+    group: str
+    seq: int
+    op: str
+    finished: bool = False
+    """Also true of a gloo call that failed."""
+    size_bytes: Optional[int] = None
+    """Given only where every member must pass the same size."""
+    shape: str = ""
+    peer: Optional[int] = None
+    """The global rank at the other end of a send or receive."""
+    frames: Stack = ()
+    age_s: float = 0.0
+
+
+class Group(NamedTuple):
+    members: tuple[int, ...]
+    backend: str = "gloo"
+    timeout_s: Optional[float] = None
+
+
+class Thread(NamedTuple):
+    name: str
+    frames: Stack
+    main: bool = False
+    native_id: Optional[int] = None
+
+
+class Failure(NamedTuple):
+    """An exception that left a Trainer call or a process."""
+
+    type: str
+    message: str
+    frames: Stack = ()
+    call: int = 0
+    """Which of the process's Trainer calls it left."""
+    age_s: float = 0.0
+    uncaught: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+class Exit(NamedTuple):
+    """How a process ended. Both ``status`` and ``signal`` are ``None`` where the kernel no longer tells."""
+
+    status: Optional[int] = None
+    signal: Optional[str] = None
+    out_of_memory: bool = False
+    age_s: float = 0.0
+
+
+class Loop(NamedTuple):
+    """One pass over a dataloader."""
+
+    stage: str
+    epoch: int
+    batches: int
+    ended: bool = True
+    stopped: bool = False
+    """``trainer.should_stop`` was set."""
+
+
+class LockWait(NamedTuple):
+    path: str
+    holder_pid: Optional[int] = None
+    holder_command: str = ""
+
+
+@dataclass
+class Process:
+    pid: int = 0
+    threads: list[Thread] = field(default_factory=list)
+    failure: Optional[Failure] = None
+    exit: Optional[Exit] = None
+    stopped: bool = False
+    lock: Optional[LockWait] = None
+
+    @property
+    def stack(self) -> Stack:
+        """The main thread's."""
+        return next((thread.frames for thread in self.threads if thread.main), ())
+
+
+@dataclass
+class Child(Process):
+    name: str = ""
+
+
+@dataclass
+class Rank(Process):
+    rank: int = 0
+    host: str = ""
+    hook: Optional[str] = None
+    step: Optional[int] = None
+    call: int = 0
+    """How many Trainer calls it has begun."""
+    in_call: bool = True
+    joined: bool = True
+    """It is past the rendezvous, or needs none."""
+    leaving: bool = False
+    """The interpreter is shutting down."""
+    launched_others: bool = False
+    reachable: bool = True
+    """False where its node's evidence is missing."""
+    signal: Optional[str] = None
+    """A recent SIGINT or SIGTERM."""
+    children: list[Child] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)
+    issued: dict[str, int] = field(default_factory=dict)
+    """The last sequence number in each group. A group that is missing here has an unknown history."""
+    loops: list[Loop] = field(default_factory=list)
+    pause: Optional[str] = None
+    """The label of the ``expect_slow`` block that it is in."""
+    overdue: Optional[str] = None
+    """Says which ``expect_slow`` block has outlasted its timeout."""
+    quiet_s: float = 0.0
+    """Time since it made progress."""
+    idle_s: float = 0.0
+    """Time since it did any work. Zero while it works, and where that cannot be measured."""
+    waiting_s: float = 0.0
+    """Time in its current collective, or at the rendezvous."""
+    device: Optional[str] = None
+    gpu: dict[str, object] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def alive(self) -> bool:
+        return self.exit is None
+
+
+@dataclass
+class Evidence:
+    ranks: list[Rank]
+    groups: dict[str, Group] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What could not be read, and why."""

@@ -1,0 +1,134 @@
+"""When a run is ended. Ending a healthy run is worse than a hang, so every doubt counts for the run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple, Optional
+
+from lit_gpuguard.diagnosis import departures, stacks
+from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Evidence, Rank
+from lit_gpuguard.diagnosis.rules import at_rendezvous
+from lit_gpuguard.diagnosis.waits import Meeting, Waits
+from lit_gpuguard.diagnosis.words import duration
+
+NOTICE_AFTER_S = 30.0
+IDLE_CULPRIT_S = 300.0
+FIRST_COLLECTIVE_S = 120.0
+ALL_IDLE_S = 1800.0
+_DEFAULT_GROUP_TIMEOUT_S = 1800.0
+
+
+class Limits(NamedTuple):
+    """The user's timeouts in seconds: ``None`` for the default policy, infinite for ``off``."""
+
+    hang_timeout: Optional[float] = None
+    barrier_timeout: Optional[float] = None
+    startup_timeout: Optional[float] = None
+
+
+def has_certainly_failed(evidence: Evidence) -> bool:
+    """Whether a rank has died, exited or raised in a way that needs no second look."""
+    for rank in evidence.ranks:
+        if departures.has_failed(rank):
+            return True
+        # Ranks that lose the process that launched them would stay behind as orphans.
+        if rank.launched_others and rank.exit and rank.exit.signal and any(other.alive for other in evidence.ranks):
+            return True
+    return False
+
+
+def proof_of_deadlock(waits: Waits) -> Hashable | None:
+    """A fingerprint of a wait that can never end. It is certain once a second sample gives the same one."""
+    if lost := [rank for rank in departures.awaited_in_vain(waits) if not stacks.in_debugger(waits.ranks[rank])]:
+        return "lost", tuple(lost), _fingerprint(waits.blocked)
+    conflict = waits.conflict()
+    # Calls that were read off stacks have no numbers, and prove something only if their ranks stand still.
+    if conflict and (conflict.seq != UNNUMBERED or all(_is_blocked(rank, waits) for rank in conflict.pending)):
+        return "conflict", conflict.group, conflict.seq, tuple(sorted(conflict.pending))
+    cycle = waits.cycle()
+    # A rank with an asynchronous call in flight may yet go on to issue the call that the others need.
+    if cycle and all(_is_blocked(rank, waits) for rank in cycle):
+        return "cycle", _fingerprint(waits.blocked), tuple(waits.ranks[rank].stack for rank in cycle)
+    return None
+
+
+def reason_to_pause(evidence: Evidence, waits: Waits) -> str | None:
+    """Why the clocks stand still, if they do."""
+    alive = [rank for rank in evidence.ranks if rank.alive and rank.pid]
+    if all(rank.stopped for rank in alive):
+        return "the whole job is suspended"
+    for rank in alive:
+        if rank.pause:
+            return rank.pause
+        if stacks.in_debugger(rank) or any(map(stacks.in_debugger, rank.children)):
+            return "a debugger"
+        if stacks.prepares_data(rank):
+            return "prepare_data"
+    between_calls = [rank for rank in alive if rank.call and not rank.in_call and not rank.leaving]
+    if len(between_calls) == len(alive) or any(rank.rank not in waits.held_by for rank in between_calls):
+        return "the script's own code"
+    return None
+
+
+def expired_limit(evidence: Evidence, waits: Waits, limits: Limits) -> str | None:
+    """Which limit the job has passed, in words. The clocks in the evidence already leave pauses out."""
+    alive = [rank for rank in evidence.ranks if rank.alive]
+    if not alive:
+        return None
+    if overdue := next((rank.overdue for rank in alive if rank.overdue), None):
+        return overdue
+    if joining := at_rendezvous(evidence):
+        missing = [rank for rank in alive if not rank.call]
+        return _waited_too_long(joining, missing, "startup_timeout", limits.startup_timeout, evidence)
+    quiet_s = min(rank.quiet_s for rank in alive)
+    if limits.hang_timeout is not None and quiet_s >= limits.hang_timeout:
+        return f"hang_timeout is {duration(limits.hang_timeout)}"
+    if waits.held_by:
+        waiters = [waits.ranks[rank] for rank in waits.held_by]
+        awaited = [waits.ranks[rank] for rank in waits.roots() if rank in waits.ranks]
+    elif waits.in_flight:
+        waiters = [waits.ranks[rank] for meeting in waits.in_flight for rank in meeting.pending]
+        awaited = [rank for rank in alive if rank.stopped]
+        first = [waits.ranks[r].waiting_s for meeting in waits.in_flight if meeting.seq == 1 for r in meeting.pending]
+        if (
+            limits.barrier_timeout is None
+            and limits.hang_timeout is None
+            and min(first, default=0) >= FIRST_COLLECTIVE_S
+        ):
+            return f"a group's first collective gets {duration(FIRST_COLLECTIVE_S)}"
+    elif limits.hang_timeout is None and min(min(rank.idle_s, rank.quiet_s) for rank in alive) >= ALL_IDLE_S:
+        return f"a job whose ranks are all idle gets {duration(ALL_IDLE_S)}"
+    else:
+        return None
+    # A hang_timeout that the user set replaces the default patience with idle ranks, also where it is longer.
+    patient = limits.hang_timeout is not None
+    return _waited_too_long(waiters, [] if patient else awaited, "barrier_timeout", limits.barrier_timeout, evidence)
+
+
+def _waited_too_long(
+    waiters: list[Rank], awaited: list[Rank], setting: str, limit: float | None, evidence: Evidence
+) -> str | None:
+    waited_s = max(rank.waiting_s for rank in waiters)
+    if limit is not None:
+        return f"{setting} is {duration(limit)}" if waited_s >= limit else None
+    if waited_s >= IDLE_CULPRIT_S and any(rank.idle_s >= IDLE_CULPRIT_S for rank in awaited):
+        return f"an idle rank is waited for {duration(IDLE_CULPRIT_S)}"
+    for rank in waiters:
+        calls = [call for call in rank.collectives if not call.finished and call.group in evidence.groups]
+        timeouts = [evidence.groups[call.group].timeout_s or math.inf for call in calls]
+        timeout_s = min(timeouts, default=_DEFAULT_GROUP_TIMEOUT_S)
+        if rank.waiting_s >= timeout_s - min(10.0, timeout_s / 10):
+            return f"the process group's own timeout of {duration(timeout_s)} is about to end the wait"
+    return None
+
+
+def _is_blocked(number: int, waits: Waits) -> bool:
+    rank = waits.ranks[number]
+    # A rank that waits under NCCL spins, so it is never idle.
+    spins = all(meeting.backend == "nccl" and meeting.seq != UNNUMBERED for meeting in waits.held_by[number])
+    return stacks.at_blocking_call(rank.stack) and (spins or rank.idle_s > 0)
+
+
+def _fingerprint(meetings: list[Meeting]) -> Hashable:
+    return frozenset((meeting.group, meeting.seq, tuple(sorted(meeting.pending))) for meeting in meetings)

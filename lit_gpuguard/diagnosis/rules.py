@@ -1,0 +1,144 @@
+"""The order in which explanations are tried. The first that fits is the verdict."""
+
+from __future__ import annotations
+
+from lit_gpuguard.diagnosis import departures, stacks, stalls
+from lit_gpuguard.diagnosis.divergence import explain_conflict, explain_cycle
+from lit_gpuguard.diagnosis.evidence import Evidence, Rank
+from lit_gpuguard.diagnosis.uneven import find_uneven_inputs
+from lit_gpuguard.diagnosis.verdict import Cause, Verdict
+from lit_gpuguard.diagnosis.waits import Waits
+from lit_gpuguard.diagnosis.words import name_ranks
+
+
+def diagnose(evidence: Evidence) -> Verdict:
+    """Explain a job that has failed or stands still. Whether it is time to ask is for ``policy`` to say."""
+    waits = Waits(evidence)
+    verdict = (
+        _exception(evidence, waits)
+        or _death(evidence)
+        or _partial_signal(evidence)
+        or _unreachable(evidence)
+        or _disagreement(evidence, waits)
+        or _exit(evidence, waits)
+        or _rendezvous(evidence)
+        or _stall(evidence, waits)
+    )
+    verdict.details.extend(evidence.notes)
+    return verdict
+
+
+def at_rendezvous(evidence: Evidence) -> list[Rank]:
+    return [rank for rank in evidence.ranks if rank.alive and rank.in_call and rank.call and not rank.joined]
+
+
+def _exception(evidence: Evidence, waits: Waits) -> Verdict | None:
+    """An exception that was handled explains nothing, unless it has left peers behind in that call."""
+    abandoned = set(departures.awaited_in_vain(waits))
+    echoed = {rank.failure.call for rank in evidence.ranks if rank.failure and departures.echoes(rank)}
+    ranks = [
+        rank
+        for rank in evidence.ranks
+        if (failure := departures.raised(rank))
+        and (departures.has_failed(rank) or rank.rank in abandoned or failure.call in echoed)
+    ]
+    if not ranks:
+        return None
+    first_raise = max(rank.failure.age_s for rank in ranks if rank.failure)
+    if any(rank.exit and rank.exit.age_s > first_raise for rank in _killed(evidence)):
+        return None
+    return departures.explain_exception(ranks)
+
+
+def _killed(evidence: Evidence) -> list[Rank]:
+    """A rank that vanished with no word and no known status was killed too."""
+    return [
+        rank
+        for rank in evidence.ranks
+        if rank.exit and (rank.exit.signal or (rank.exit.status is None and not rank.leaving))
+        if not departures.echoes(rank)
+    ]
+
+
+def _death(evidence: Evidence) -> Verdict | None:
+    killed = _killed(evidence)
+    if departures.last_calls_conflict(evidence):  # gloo aborts on a mismatch of sizes
+        killed = [rank for rank in killed if rank.exit and rank.exit.signal != "SIGABRT"]
+    exits = [rank.exit.age_s for rank in evidence.ranks if rank.exit and rank.exit.status and rank.in_call]
+    # A launcher ends the peers of a rank that has exited.
+    killed = [rank for rank in killed if rank.exit and rank.exit.age_s >= max(exits, default=0)]
+    return departures.explain_kill(killed) if killed else None
+
+
+def _partial_signal(evidence: Evidence) -> Verdict | None:
+    signalled = [rank for rank in evidence.ranks if rank.signal]
+    left_first = any(
+        departures.has_failed(rank) and not (rank.signal or departures.echoes(rank)) for rank in evidence.ranks
+    )
+    return departures.explain_signal(signalled) if signalled and not left_first else None
+
+
+def _unreachable(evidence: Evidence) -> Verdict | None:
+    lost = [rank for rank in evidence.ranks if not rank.reachable]
+    return stalls.explain_unreachable(lost) if lost else None
+
+
+def _disagreement(evidence: Evidence, waits: Waits) -> Verdict | None:
+    conflict = waits.conflict() or departures.last_calls_conflict(evidence)
+    cycle = waits.cycle()
+    if not (conflict or cycle or departures.awaited_in_vain(waits) or any(map(departures.echoes, evidence.ranks))):
+        return None
+    if uneven := find_uneven_inputs(evidence.ranks):
+        return uneven
+    if any(rank.failure and rank.failure.type == "SystemExit" for rank in evidence.ranks):
+        return None
+    if conflict:
+        return explain_conflict(conflict, waits.ranks)
+    # Dumps show a batch of sends and receives as if each were waited for, so a plain absentee is the better lead.
+    return explain_cycle(cycle, waits) if cycle and not (waits.roots() and _has_transfers(cycle, waits)) else None
+
+
+def _has_transfers(cycle: list[int], waits: Waits) -> bool:
+    meetings = [(rank, meeting) for rank in cycle for meeting in waits.held_by[rank]]
+    return any(meeting.backend == "nccl" and meeting.pending[rank].peer is not None for rank, meeting in meetings)
+
+
+def _exit(evidence: Evidence, waits: Waits) -> Verdict | None:
+    going = [rank for rank in evidence.ranks if not departures.echoes(rank)]
+    leavers = [rank for rank in going if departures.has_failed(rank)]
+    if not leavers:
+        needed = set(departures.awaited_in_vain(waits))
+        echoed = any(map(departures.echoes, evidence.ranks))
+        leavers = [rank for rank in going if rank.rank in needed or (echoed and departures.is_going(rank))]
+    return departures.explain_exit(leavers, evidence) if leavers else None
+
+
+def _rendezvous(evidence: Evidence) -> Verdict | None:
+    if not (waiting := at_rendezvous(evidence)):
+        return None
+    return stalls.explain_rendezvous([rank for rank in evidence.ranks if not rank.call], waiting)
+
+
+def _stall(evidence: Evidence, waits: Waits) -> Verdict:
+    alive = [rank for rank in evidence.ranks if rank.alive]
+    if overdue := [rank for rank in alive if rank.overdue]:
+        return stalls.explain_stall(overdue, others_wait=bool(waits.held_by))
+    # A stopped rank can have issued the collective that it keeps from finishing.
+    if stopped := [rank for rank in alive if rank.stopped]:
+        return stalls.explain_stall(stopped, others_wait=bool(waits.held_by))
+    if roots := waits.roots():
+        if known := [waits.ranks[rank] for rank in roots if rank in waits.ranks]:
+            return stalls.explain_stall(known, others_wait=True)
+        summary = f"The ranks wait in a collective, and the history of {name_ranks(roots)} is missing."
+        return Verdict(Cause.UNKNOWN, [], summary, ["A rank that wrote no dump may have died first. Read its log."])
+    if waits.in_flight:
+        return stalls.explain_transport(waits.in_flight[0])
+    outside = [rank for rank in alive if rank.in_call and rank.quiet_s and not departures.echoes(rank)]
+    # With no history to tell, a rank that stands at a wait is more likely a victim than a rank that does not.
+    if stuck := [rank for rank in outside if not stacks.at_blocking_call(rank.stack)]:
+        return stalls.explain_stall(stuck, others_wait=len(stuck) < len(outside))
+    if len(evidence.ranks) == 1 and outside:
+        return stalls.explain_stall(outside, others_wait=False)
+    errors = [f"rank {rank.rank}: {str(rank.failure).splitlines()[0]}" for rank in evidence.ranks if rank.failure]
+    summary = "No rank is known to wait for another, so no rank is blamed."
+    return Verdict(Cause.UNKNOWN, [], summary, ["Compare the ranks' stacks and logs."], details=errors[:4])

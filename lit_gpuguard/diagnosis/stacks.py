@@ -1,0 +1,123 @@
+"""What a stack says: whose code a frame is, and what the thread is doing."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from lit_gpuguard.diagnosis.evidence import Frame, Process, Rank, Stack
+
+# Matched by inner folders, so that a user's own folder named "torch" or "lit_gpuguard" is still the user's.
+_LIGHTNING = r"/(lightning/(pytorch|fabric)|pytorch_lightning|lightning_fabric|lightning_utilities)/"
+_FRAMEWORK = re.compile(
+    _LIGHTNING
+    + r"|/torch/((distributed|nn|autograd|utils|optim|cuda|multiprocessing|amp)/|_\w+[/.]|serialization\.py)"
+    + r"|/torchmetrics/(metric\.py|utilities/)|/torchinductor_[^/]*/"
+    + r"|/lit_gpuguard/((rank|plugin|jit|gpu|cli|threestudio)/|__main__\.py)"
+    + r"|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<(frozen |eval_with_key)"
+)
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$|^<(string|decorator|lambda|attrs)")
+_BLOCKING_CALL = re.compile(r"\.(wait|synchronize|item|cpu|tolist|numpy)\(")
+_TERMINAL_READ = re.compile(r"\b(input|getpass)\(|\bstdin\.read")
+
+
+@lru_cache(maxsize=4096)
+def is_user_file(path: str) -> bool:
+    return not (_FRAMEWORK.search(path) or _INSTALLED.search(path))
+
+
+def user_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's own code. A program that is itself installed has only installed frames."""
+    return next((frame for frame in stack if is_user_file(frame.file)), None) or next(
+        (frame for frame in stack if not _FRAMEWORK.search(frame.file)), None
+    )
+
+
+def has_frame(stack: Stack, file_end: str, *functions: str) -> bool:
+    return any(f.file.endswith(file_end) and (not functions or f.function in functions) for f in stack)
+
+
+def is_users_call(stack: Stack) -> bool:
+    """Whether the user's code made this call, as opposed to Lightning's loop or DDP's backward pass."""
+    if in_backward(stack):
+        return False
+    for frame in stack:
+        if is_user_file(frame.file):
+            return True
+        if frame.function == "_call_and_handle_interrupt":
+            return False
+    return False
+
+
+def in_backward(stack: Stack) -> bool:
+    return bool(stack) and stack[0].function in ("backward", "_engine_run_backward") and "/torch/" in stack[0].file
+
+
+def at_blocking_call(stack: Stack) -> bool:
+    """Whether the thread stands where waiting for a collective shows. Under NCCL that is any GPU synchronisation."""
+    if not stack:
+        return False
+    in_torch = any(part in stack[0].file for part in ("/torch/distributed/", "/torch/nn/parallel/", "/torch/cuda/"))
+    in_standard_library = re.search(r"/python3\.\d+t?/(?!(site|dist)-packages/)", stack[0].file)
+    return in_torch or in_backward(stack) or bool(_BLOCKING_CALL.search(stack[0].code) and not in_standard_library)
+
+
+def in_rendezvous(stack: Stack) -> bool:
+    return has_frame(stack, "distributed_c10d.py", "init_process_group")
+
+
+def waits_for_loader(stack: Stack) -> bool:
+    return has_frame(stack, "data/dataloader.py", "_try_get_data", "_get_data")
+
+
+def is_busy_loader_worker(stack: Stack) -> bool:
+    """A worker that is not merely waiting for its next index."""
+    inner = [frame for frame in stack if not frame.file.endswith(("selectors.py", "multiprocessing/connection.py"))]
+    waits_for_index = len(inner) > 1 and inner[0].function == "get" and inner[1].function == "_worker_loop"
+    return has_frame(stack, "_utils/worker.py", "_worker_loop") and not waits_for_index
+
+
+def waits_for_build_lock(stack: Stack) -> bool:
+    return has_frame(stack, "file_baton.py", "wait")
+
+
+def reads_terminal(stack: Stack) -> bool:
+    return bool(stack and _TERMINAL_READ.search(stack[0].code))
+
+
+def in_debugger(process: Process) -> bool:
+    return any(
+        (frame.file.endswith("db.py") and frame.function in ("interaction", "_cmdloop"))
+        or frame.function in ("do_wait_suspend", "_do_wait_suspend")  # pydevd, behind VS Code and PyCharm
+        for thread in process.threads
+        for frame in thread.frames
+    )
+
+
+def prepares_data(rank: Rank) -> bool:
+    return rank.hook == "prepare_data" or has_frame(rank.stack, "data_connector.py", "prepare_data")
+
+
+def writes_checkpoint(process: Process) -> bool:
+    return any(
+        has_frame(thread.frames, "strategies/strategy.py", "save_checkpoint")
+        or has_frame(thread.frames, "cloud_io.py", "_atomic_save")
+        or has_frame(thread.frames, "torch/serialization.py", "save")
+        for thread in process.threads
+    )
+
+
+def activity(stack: Stack) -> str | None:
+    """A few words for a place inside torch or Lightning."""
+    if in_backward(stack):
+        return "in backward"
+    if in_rendezvous(stack):
+        return "at the rendezvous"
+    if waits_for_loader(stack):
+        return "waiting for a loader worker"
+    if has_frame(stack, "training_epoch_loop.py", "_broadcast_sigterm_tensor"):
+        return "starting its next batch"
+    if has_frame(stack, "trainer/trainer.py", "save_checkpoint"):
+        return "saving a checkpoint"
+    calls = [frame.function for frame in stack if frame.file.endswith("distributed_c10d.py")]
+    return f"in {calls[-1]}" if calls else None

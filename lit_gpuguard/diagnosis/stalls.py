@@ -1,0 +1,107 @@
+"""Ranks that are alive and do not come: why, and on which line."""
+
+from __future__ import annotations
+
+from lit_gpuguard.diagnosis import stacks
+from lit_gpuguard.diagnosis.evidence import Child, Process, Rank
+from lit_gpuguard.diagnosis.verdict import Cause, Verdict
+from lit_gpuguard.diagnosis.waits import Meeting
+from lit_gpuguard.diagnosis.words import count, duration, name_ranks, place, ranks_do
+
+_IF_IDLE = "Find what this line waits for; the dump has every thread and child process."
+_IF_WORKING = 'If this work is meant to take so long, wrap it in expect_slow("...") or raise the timeout.'
+_IF_ONLY_HISTORIES = "Look at what the blamed ranks did last: their logs, their stacks, and their GPUs' errors (dmesg)."
+
+
+def explain_stall(culprits: list[Rank], others_wait: bool) -> Verdict:
+    if stopped := [rank.rank for rank in culprits if rank.stopped]:
+        first = next(rank for rank in culprits if rank.stopped)
+        summary = f"{ranks_do(stopped, 'is', 'are')} stopped (SIGSTOP or the like) while the others run."
+        advice = f"Find what stopped it. `kill -CONT {first.pid}` resumes a stopped process."
+        return Verdict(Cause.RANK_STOPPED, stopped, summary, [advice], stacks.user_frame(first.stack))
+    numbers = [rank.rank for rank in culprits]
+    first = next((rank for rank in culprits if rank.stack), culprits[0])
+    if stacks.waits_for_loader(first.stack):
+        return _explain_loader(first, [rank.rank for rank in culprits if stacks.waits_for_loader(rank.stack)])
+    location = stacks.user_frame(first.stack)
+    if stacks.waits_for_build_lock(first.stack):
+        summary = f"{ranks_do(numbers, 'waits', 'wait')} for the lock of an extension build."
+        advice = "`gpuguard clean` lists stale locks. guard_jit(), called before the build, prevents them."
+        return Verdict(Cause.JIT_LOCK, numbers, summary, [advice], location)
+    if not first.quiet_s:
+        summary = f"{ranks_do(numbers, 'never issued')} the collective that the others wait in."
+        return Verdict(Cause.RANK_STALLED, numbers, summary, [_IF_ONLY_HISTORIES], location)
+    summary = f"{ranks_do(numbers, 'has', 'have')} made no progress for {duration(first.quiet_s)}"
+    summary += ", and the others wait." if others_wait else "."
+    details = _describe_lock(first, f"Rank {first.rank}")
+    if stacks.has_frame(first.stack, "multiprocessing/process.py", "join"):
+        details += [line for child in first.children[:4] for line in _describe_child(child)]
+    advice = _IF_IDLE if first.idle_s else _IF_WORKING
+    return Verdict(Cause.RANK_STALLED, numbers, summary, [advice], location, details)
+
+
+def explain_rendezvous(missing: list[Rank], waiting: list[Rank]) -> Verdict:
+    if not missing:
+        summary = "Every rank reached the rendezvous, and it does not finish."
+        advice = "Check that all ranks can reach MASTER_ADDR:MASTER_PORT and agree on the world size."
+        return Verdict(Cause.RENDEZVOUS_INCOMPLETE, [], summary, [advice])
+    numbers = [rank.rank for rank in missing]
+    summary = f"{ranks_do(numbers, 'never joined')} the rendezvous, where {name_ranks(r.rank for r in waiting)} waited."
+    location = next(filter(None, (stacks.user_frame(rank.stack) for rank in missing)), None)
+    advice = (
+        "Every rank runs the script from the top and must reach the Trainer. Find what holds this one back."
+        if any(rank.pid for rank in missing)
+        else "No process was seen for it. Check that the launcher starts devices x num_nodes processes."
+    )
+    return Verdict(Cause.RENDEZVOUS_INCOMPLETE, numbers, summary, [advice], location)
+
+
+def explain_transport(meeting: Meeting) -> Verdict:
+    call = next(iter(meeting.pending.values()))
+    summary = (
+        f"All {count(len(meeting.pending), 'rank')} of group {call.group} issued {call.op}, and it does not finish."
+    )
+    advice = [
+        "Run `gpuguard doctor`, or use SafeDDP(nccl='auto'), to test the path between the GPUs."
+        if meeting.backend == "nccl"
+        else "Check the network between the ranks, and that they agree on the source or destination rank."
+    ]
+    return Verdict(Cause.TRANSPORT_STALLED, [], summary, advice, divergence=(meeting.group, meeting.seq))
+
+
+def explain_unreachable(lost: list[Rank]) -> Verdict:
+    hosts = ", ".join(sorted({rank.host for rank in lost if rank.host})) or "their node"
+    summary = f"Nothing is heard from {name_ranks(rank.rank for rank in lost)} on {hosts}."
+    advice = "Check that node and the network. If it is only cut off, it has written a report of its own."
+    return Verdict(Cause.NODE_UNREACHABLE, [rank.rank for rank in lost], summary, [advice])
+
+
+def _explain_loader(rank: Rank, numbers: list[int]) -> Verdict:
+    busy = [child for child in rank.children if child.stopped or stacks.is_busy_loader_worker(child.stack)]
+    worker = busy[0] if busy else None
+    return Verdict(
+        Cause.DATALOADER_STALLED,
+        numbers,
+        f"{ranks_do(numbers, 'has', 'have')} waited {duration(rank.quiet_s)} for a loader worker.",
+        [
+            "Try num_workers=0 to see whether the dataset blocks by itself. If it does not, a lock was held across "
+            "the fork: use multiprocessing_context='spawn', or cv2.setNumThreads(0)."
+        ],
+        stacks.user_frame(worker.stack) if worker else None,
+        _describe_child(worker) if worker else [],
+    )
+
+
+def _describe_child(child: Child) -> list[str]:
+    frame = stacks.user_frame(child.stack)
+    if frame is None or child.exit:
+        return []
+    who = f"Its child process {child.pid}"
+    return [f"{who} is {'stopped ' if child.stopped else ''}at {place(frame)}", *_describe_lock(child, who)]
+
+
+def _describe_lock(process: Process, who: str) -> list[str]:
+    if (lock := process.lock) is None:
+        return []
+    holder = f", held by process {lock.holder_pid} ({lock.holder_command})" if lock.holder_pid else ""
+    return [f"{who} waits for the lock {lock.path}{holder}"]

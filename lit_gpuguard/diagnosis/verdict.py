@@ -1,0 +1,37 @@
+"""The answer: cause, rank, line, fix."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Optional
+
+from lit_gpuguard.diagnosis.evidence import Frame
+
+
+class Cause(str, Enum):
+    RANK_STALLED = "rank_stalled"
+    DATALOADER_STALLED = "dataloader_stalled"
+    RANK_STOPPED = "rank_stopped"
+    RANK_KILLED = "rank_killed"
+    RANK_EXITED = "rank_exited"
+    RANK_EXCEPTION = "rank_exception"
+    COLLECTIVE_MISMATCH = "collective_mismatch"
+    UNEVEN_INPUTS = "uneven_inputs"
+    RENDEZVOUS_INCOMPLETE = "rendezvous_incomplete"
+    TRANSPORT_STALLED = "transport_stalled"
+    NODE_UNREACHABLE = "node_unreachable"
+    JIT_LOCK = "jit_lock"
+    JIT_BUILD_FAILED = "jit_build_failed"
+    UNKNOWN = "unknown"
+
+
+@dataclass
+class Verdict:
+    cause: Cause
+    culprit_ranks: list[int]
+    summary: str
+    advice: list[str]
+    location: Optional[Frame] = None
+    details: list[str] = field(default_factory=list)
+    """Further facts, a line each."""
+    divergence: Optional[tuple[str, int]] = None
+    """The group and sequence number at which the histories part."""

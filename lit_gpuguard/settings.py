@@ -1,0 +1,134 @@
+"""Settings: from an argument, else ``GPUGUARD_<NAME>``, else the default."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Optional, Union
+
+from lit_gpuguard.errors import SettingError
+
+Duration = Union[float, timedelta, str]
+Folder = Union[str, "os.PathLike[str]"]
+
+OFF = math.inf
+ACTIONS = ("end", "warn")
+TIMEOUTS = ("hang_timeout", "barrier_timeout", "startup_timeout")
+NAMES = (*TIMEOUTS, "action", "report_dir", "nccl")
+
+_SECONDS_PER_UNIT = {
+    **dict.fromkeys(("ms",), 0.001),
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+}
+_DURATION = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user chose. A timeout is in seconds: ``None`` for the default policy, ``OFF`` for no limit."""
+
+    hang_timeout: Optional[float] = None
+    barrier_timeout: Optional[float] = None
+    startup_timeout: Optional[float] = None
+    action: str = "end"
+    report_dir: Optional[str] = None
+
+    @classmethod
+    def resolve(cls, **arguments: object) -> Settings:
+        """Check the arguments, and fill in from the environment those that are missing or ``None``."""
+        _reject_misspelt_variables()
+        timeouts = {name: parse_duration(*lookup(name, arguments.get(name))) for name in TIMEOUTS}
+        return cls(
+            **timeouts,
+            action=parse_choice(*lookup("action", arguments.get("action")), ACTIONS) or "end",
+            report_dir=_parse_folder(*lookup("report_dir", arguments.get("report_dir"))),
+        )
+
+
+def is_disabled() -> bool:
+    """Whether every entry point should behave as stock."""
+    if sys.platform != "linux":
+        warnings.warn("gpuguard works on Linux only; this run is not guarded.", stacklevel=1)
+        return True
+    return parse_switch("GPUGUARD_DISABLE", os.environ.get("GPUGUARD_DISABLE") or False)
+
+
+def lookup(name: str, argument: object) -> tuple[str, object]:
+    """Return a setting's raw value, with the name under which the user gave it."""
+    if argument is not None:
+        return name, argument
+    variable = f"GPUGUARD_{name.upper()}"
+    return variable, os.environ.get(variable, "").strip() or None
+
+
+def parse_duration(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    # YAML reads a bare `off` as False.
+    if value is False or str(value).strip().lower() == "off":
+        return OFF
+    seconds = math.nan
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, (int, float)) and not isinstance(value, bool):
+        seconds = float(value)
+    elif isinstance(value, str) and (match := _DURATION.fullmatch(value.strip().lower())):
+        seconds = float(match[1]) * _SECONDS_PER_UNIT.get(match[2], math.nan)
+    if not seconds > 0:
+        raise SettingError(
+            f"{name}={value!r} is not a positive duration. Write it like 90, '90s', '5min', '2h' or 'off'."
+        )
+    return seconds
+
+
+def parse_choice(name: str, value: object, choices: Iterable[str]) -> str | None:
+    if value is None:
+        return None
+    choice = str(value).strip().lower()
+    if choice not in choices:
+        raise SettingError(f"{name}={value!r} is not valid. {suggest(choice, choices)}")
+    return choice
+
+
+def parse_switch(name: str, value: object) -> bool:
+    choice = parse_choice(name, value, ("1", "true", "yes", "on", "0", "false", "no", "off"))
+    return choice in ("1", "true", "yes", "on")
+
+
+def reject_unknown_keys(owner: str, keys: Iterable[str], valid: Iterable[str]) -> None:
+    for key in keys:
+        if key not in valid:
+            raise SettingError(f"{owner} has no setting {key!r}. {suggest(str(key), valid)}")
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    options = sorted(valid)
+    (nearest,) = difflib.get_close_matches(word, options, n=1, cutoff=0)
+    listing = f" Valid: {', '.join(options)}." if len(options) <= 12 else ""
+    return f"Did you mean {nearest!r}?{listing}"
+
+
+def _parse_folder(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value) or "://" in os.fspath(value):
+        raise SettingError(f"{name}={value!r} is not the path of a local folder.")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _reject_misspelt_variables() -> None:
+    """Only near misses are errors: other programs may use the prefix for variables of their own."""
+    valid = [name.upper() for name in (*NAMES, "disable")]
+    for variable in os.environ:
+        prefix, _, name = variable.partition("_")
+        if prefix == "GPUGUARD" and name not in valid and (near := difflib.get_close_matches(name, valid, 1, 0.7)):
+            raise SettingError(f"{variable} is not a setting. Did you mean GPUGUARD_{near[0]}?")
