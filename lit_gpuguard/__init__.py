@@ -1,1 +1,44 @@
+"""Ends hung PyTorch Lightning runs with one verdict: cause, rank, line, fix.
+
+Importing this package imports no torch, starts nothing and patches nothing.
+"""
+
+from lit_gpuguard.errors import (
+    BuildError,
+    BuildLockError,
+    ClaimError,
+    DeviceError,
+    GPUGuardError,
+    InputError,
+    LaunchError,
+    PresetError,
+    RunEndedError,
+    SettingError,
+    SubclassError,
+)
+from lit_gpuguard.plugin.functions import apply_nccl_preset, claim_gpus, expect_slow, guard_jit, prebuild
+from lit_gpuguard.plugin.namespaces import DeviceGuard, HangWatchdog, JITPrebuild, SafeDDP
+
 __version__ = "0.1.0"
+__all__ = [
+    "BuildError",
+    "BuildLockError",
+    "ClaimError",
+    "DeviceError",
+    "DeviceGuard",
+    "GPUGuardError",
+    "HangWatchdog",
+    "InputError",
+    "JITPrebuild",
+    "LaunchError",
+    "PresetError",
+    "RunEndedError",
+    "SafeDDP",
+    "SettingError",
+    "SubclassError",
+    "apply_nccl_preset",
+    "claim_gpus",
+    "expect_slow",
+    "guard_jit",
+    "prebuild",
+]

@@ -19,3 +19,27 @@ class InputError(GPUGuardError, ValueError):
 
 class RunEndedError(GPUGuardError, RuntimeError):
     """The guard ended the ranks that a notebook started. The message is the verdict."""
+
+
+class LaunchError(GPUGuardError, ValueError):
+    """The job cannot start as it is set up, and would hang if it tried."""
+
+
+class BuildError(GPUGuardError, RuntimeError):
+    """An extension could not be built."""
+
+
+class BuildLockError(GPUGuardError, RuntimeError):
+    """A build lock is held by an owner that cannot be judged, and nothing is being built."""
+
+
+class DeviceError(GPUGuardError, RuntimeError):
+    """Something of a rank's is on another rank's device."""
+
+
+class ClaimError(GPUGuardError, RuntimeError):
+    """GPUs could not be claimed."""
+
+
+class PresetError(GPUGuardError, RuntimeError):
+    """An NCCL preset comes too late, or none works."""

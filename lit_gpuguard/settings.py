@@ -21,6 +21,7 @@ Folder = Union[str, "os.PathLike[str]"]
 OFF = math.inf
 ACTIONS = ("end", "warn")
 TIMEOUTS = ("hang_timeout", "barrier_timeout", "startup_timeout")
+NCCL_CHOICES = ("nvlink-only", "no-p2p", "no-ib", "safe", "debug", "auto")
 NAMES = (*TIMEOUTS, "action", "report_dir", "nccl")
 
 _SECONDS_PER_UNIT = {
@@ -41,6 +42,7 @@ class Settings:
     startup_timeout: Optional[float] = None
     action: str = "end"
     report_dir: Optional[str] = None
+    nccl: Optional[str] = None
 
     @classmethod
     def resolve(cls, **arguments: object) -> Settings:
@@ -51,6 +53,7 @@ class Settings:
             **timeouts,
             action=parse_choice(*lookup("action", arguments.get("action")), ACTIONS) or "end",
             report_dir=_parse_folder(*lookup("report_dir", arguments.get("report_dir"))),
+            nccl=parse_choice(*lookup("nccl", arguments.get("nccl")), NCCL_CHOICES),
         )
 
 
@@ -70,7 +73,7 @@ def lookup(name: str, argument: object) -> tuple[str, object]:
     return variable, os.environ.get(variable, "").strip() or None
 
 
-def parse_duration(name: str, value: object) -> float | None:
+def parse_duration(name: str, value: object, allow_zero: bool = False) -> float | None:
     if value is None:
         return None
     # YAML reads a bare `off` as False.
@@ -83,7 +86,7 @@ def parse_duration(name: str, value: object) -> float | None:
         seconds = float(value)
     elif isinstance(value, str) and (match := _DURATION.fullmatch(value.strip().lower())):
         seconds = float(match[1]) * _SECONDS_PER_UNIT.get(match[2], math.nan)
-    if not seconds > 0:
+    if not (seconds > 0 or (allow_zero and seconds == 0)):
         raise SettingError(
             f"{name}={value!r} is not a positive duration. Write it like 90, '90s', '5min', '2h' or 'off'."
         )

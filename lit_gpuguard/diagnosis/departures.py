@@ -33,11 +33,14 @@ def is_going(rank: Rank) -> bool:
 
 def has_failed(rank: Rank) -> bool:
     """Whether the rank died or exited inside a Trainer call, or an exception from one has ended it."""
-    if rank.failure is None:
-        return is_going(rank) and rank.in_call
-    if rank.failure.type == "SystemExit":
+    failure = rank.failure
+    if rank.in_call and (is_going(rank) or (failure and failure.uncaught)):
+        return True
+    if failure is None or not (failure.call or echoes(rank)):
+        return False
+    if failure.type == "SystemExit":
         return is_going(rank)
-    return rank.failure.uncaught or (rank.exit is not None and (rank.exit.status or rank.exit.signal) is not None)
+    return failure.uncaught or bool(rank.exit and rank.exit.status)
 
 
 def awaited_in_vain(waits: Waits) -> list[int]:
@@ -95,6 +98,8 @@ def explain_kill(ranks: list[Rank]) -> Verdict:
     culprits = sorted(n for n, exit in exits.items() if exit.signal == first.signal and first.age_s - exit.age_s < 0.5)
     summary, advice = _describe_kill(first)
     location = stacks.user_frame(first_rank.stack) if first.signal in _CRASHES else None
+    if location and (known := recognise(first_rank.stack[0].code)):
+        advice = known.advice
     return Verdict(Cause.RANK_KILLED, culprits, f"{ranks_do(culprits, 'was', 'were')} {summary}.", [advice], location)
 
 

@@ -33,7 +33,7 @@ def explain_conflict(meeting: Meeting, ranks: dict[int, Rank]) -> Verdict:
     """The verdict on calls that share a sequence number and cannot complete one another."""
     sides = _sides(meeting)
     if len(sides) == 2 and meeting.seq != UNNUMBERED:
-        _trace_back(*sides, ranks)
+        _trace_back(sides[0], sides[1], ranks)
     verdict = explain_sides(sides)
     verdict.divergence = (meeting.group, min(side.call.seq for side in sides))
     return verdict

@@ -55,7 +55,7 @@ class Failure(NamedTuple):
     message: str
     frames: Stack = ()
     call: int = 0
-    """Which of the process's Trainer calls it left."""
+    """Which of the process's Trainer calls it left. Zero for the script's own code."""
     age_s: float = 0.0
     uncaught: bool = False
 
@@ -136,6 +136,8 @@ class Rank(Process):
     """The label of the ``expect_slow`` block that it is in."""
     overdue: Optional[str] = None
     """Says which ``expect_slow`` block has outlasted its timeout."""
+    step_s: float = 0.0
+    """How long its slower recent steps took."""
     quiet_s: float = 0.0
     """Time since it made progress."""
     idle_s: float = 0.0
@@ -145,6 +147,7 @@ class Rank(Process):
     device: Optional[str] = None
     gpu: dict[str, object] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
+    nccl_warnings: list[str] = field(default_factory=list)
 
     @property
     def alive(self) -> bool:
@@ -157,3 +160,5 @@ class Evidence:
     groups: dict[str, Group] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """What could not be read, and why."""
+    cut_off_s: float = 0.0
+    """Time since a node that had been heard fell silent."""

@@ -16,6 +16,8 @@ NOTICE_AFTER_S = 30.0
 IDLE_CULPRIT_S = 300.0
 FIRST_COLLECTIVE_S = 120.0
 ALL_IDLE_S = 1800.0
+CUT_OFF_S = 60.0
+STUCK_AFTER_INTERRUPT_S = 5.0
 _DEFAULT_GROUP_TIMEOUT_S = 1800.0
 
 
@@ -25,6 +27,39 @@ class Limits(NamedTuple):
     hang_timeout: Optional[float] = None
     barrier_timeout: Optional[float] = None
     startup_timeout: Optional[float] = None
+
+
+def patience(evidence: Evidence) -> float:
+    """How long a job may stand still before that is worth a notice."""
+    return max(NOTICE_AFTER_S, 3 * max(rank.step_s for rank in evidence.ranks))
+
+
+def is_interrupted(evidence: Evidence) -> bool:
+    """Whether the whole job got Ctrl-C or SIGTERM. Lightning passes on what the launching rank gets."""
+    seen = [rank for rank in evidence.ranks if rank.pid and rank.reachable]
+    if any(rank.signal and rank.launched_others for rank in seen):
+        return True
+    unsignalled = [rank for rank in seen if not rank.signal]
+    all_had_finished = all(departures.is_going(rank) and not departures.has_failed(rank) for rank in unsignalled)
+    return len(unsignalled) < len(seen) and all_had_finished
+
+
+def is_stuck_after_interrupt(evidence: Evidence, waits: Waits, silent_s: float) -> bool:
+    """``silent_s`` is the time with no progress on any rank since the signal."""
+    alive = [rank for rank in evidence.ranks if rank.alive and rank.pid and rank.reachable]
+    for rank in alive:
+        runs_own_code = not (rank.in_call or rank.leaving or stacks.in_trainer_call(rank.stack))
+        if (runs_own_code and rank.rank not in waits.held_by) or stacks.in_debugger(rank):
+            return False
+    working = [rank for rank in alive if not rank.idle_s and not stacks.at_blocking_call(rank.stack)]
+    if any(rank.pause for rank in working) or all(rank.stopped for rank in alive):
+        return False
+    return silent_s >= (patience(evidence) if working else STUCK_AFTER_INTERRUPT_S)
+
+
+def have_all_chosen_to_exit(evidence: Evidence) -> bool:
+    """``sys.exit(0)`` on every rank is a way to finish."""
+    return all(str(rank.failure) == "SystemExit: 0" for rank in evidence.ranks)
 
 
 def has_certainly_failed(evidence: Evidence) -> bool:
@@ -38,9 +73,11 @@ def has_certainly_failed(evidence: Evidence) -> bool:
     return False
 
 
-def proof_of_deadlock(waits: Waits) -> Hashable | None:
+def proof_of_deadlock(waits: Waits) -> tuple[Hashable, ...] | None:
     """A fingerprint of a wait that can never end. It is certain once a second sample gives the same one."""
-    if lost := [rank for rank in departures.awaited_in_vain(waits) if not stacks.in_debugger(waits.ranks[rank])]:
+    lost = [rank for rank in departures.awaited_in_vain(waits) if not stacks.in_debugger(waits.ranks[rank])]
+    numbered = any(meeting.seq != UNNUMBERED for meeting in waits.blocked)
+    if lost and (numbered or any(_is_blocked(rank, waits) for rank in waits.held_by)):
         return "lost", tuple(lost), _fingerprint(waits.blocked)
     conflict = waits.conflict()
     # Calls that were read off stacks have no numbers, and prove something only if their ranks stand still.
@@ -74,7 +111,7 @@ def reason_to_pause(evidence: Evidence, waits: Waits) -> str | None:
 def expired_limit(evidence: Evidence, waits: Waits, limits: Limits) -> str | None:
     """Which limit the job has passed, in words. The clocks in the evidence already leave pauses out."""
     alive = [rank for rank in evidence.ranks if rank.alive]
-    if not alive:
+    if not any(rank.call for rank in alive):
         return None
     if overdue := next((rank.overdue for rank in alive if rank.overdue), None):
         return overdue
@@ -85,6 +122,8 @@ def expired_limit(evidence: Evidence, waits: Waits, limits: Limits) -> str | Non
     if limits.hang_timeout is not None and quiet_s >= limits.hang_timeout:
         return f"hang_timeout is {duration(limits.hang_timeout)}"
     if waits.held_by:
+        if limits == Limits(startup_timeout=limits.startup_timeout) and min(evidence.cut_off_s, quiet_s) >= CUT_OFF_S:
+            return f"a silent node is waited for {duration(CUT_OFF_S)}"
         waiters = [waits.ranks[rank] for rank in waits.held_by]
         awaited = [waits.ranks[rank] for rank in waits.roots() if rank in waits.ranks]
     elif waits.in_flight:

@@ -18,7 +18,7 @@ def diagnose(evidence: Evidence) -> Verdict:
         _exception(evidence, waits)
         or _death(evidence)
         or _partial_signal(evidence)
-        or _unreachable(evidence)
+        or _unreachable(evidence, waits)
         or _disagreement(evidence, waits)
         or _exit(evidence, waits)
         or _rendezvous(evidence)
@@ -40,7 +40,12 @@ def _exception(evidence: Evidence, waits: Waits) -> Verdict | None:
         rank
         for rank in evidence.ranks
         if (failure := departures.raised(rank))
-        and (departures.has_failed(rank) or rank.rank in abandoned or failure.call in echoed)
+        and (
+            departures.has_failed(rank)
+            or rank.rank in abandoned
+            or failure.call in echoed
+            or (failure.uncaught and echoed)
+        )
     ]
     if not ranks:
         return None
@@ -72,15 +77,21 @@ def _death(evidence: Evidence) -> Verdict | None:
 
 def _partial_signal(evidence: Evidence) -> Verdict | None:
     signalled = [rank for rank in evidence.ranks if rank.signal]
+    if any(not rank.reachable for rank in evidence.ranks):  # torchrun signals its ranks when it loses a node
+        return None
     left_first = any(
         departures.has_failed(rank) and not (rank.signal or departures.echoes(rank)) for rank in evidence.ranks
     )
     return departures.explain_signal(signalled) if signalled and not left_first else None
 
 
-def _unreachable(evidence: Evidence) -> Verdict | None:
+def _unreachable(evidence: Evidence, waits: Waits) -> Verdict | None:
+    """Missing evidence is the cause only if the evidence at hand has none."""
     lost = [rank for rank in evidence.ranks if not rank.reachable]
-    return stalls.explain_unreachable(lost) if lost else None
+    known = [rank for rank in evidence.ranks if rank.reachable and not departures.echoes(rank)]
+    roots = set(waits.roots())
+    has_cause = waits.conflict() or any(rank.rank in roots or departures.has_failed(rank) for rank in known)
+    return stalls.explain_unreachable(lost) if lost and not has_cause else None
 
 
 def _disagreement(evidence: Evidence, waits: Waits) -> Verdict | None:

@@ -32,7 +32,8 @@ SIGNATURES = (
         Cause.JIT_BUILD_FAILED,
     ),
     Signature(
-        r"eglInitialize\(\) failed|eglGetDisplay\(\) failed|EGL/egl\.h|OpenGL 4\.4 or later is required",
+        r"eglInitialize\(\) failed|eglGetDisplay\(\) failed|EGL/egl\.h|OpenGL 4\.4 or later is required"
+        r"|RasterizeGLStateWrapper\(",
         "OpenGL is not available. Use nvdiffrast's CUDA rasteriser; in threestudio set both "
         "system.renderer.context_type=cuda and system.exporter.context_type=cuda.",
     ),
@@ -62,7 +63,7 @@ SIGNATURES = (
     ),
     Signature(
         r"CUDA-capable devices? ?(\(s\) )?(are|is/are) busy or unavailable",
-        "Another process holds this GPU in exclusive mode. Pick free GPUs with claim_gpus() or `gpuguard run --gpus N`.",
+        "Another process has this GPU to itself. Pick free GPUs with claim_gpus() or `gpuguard run --gpus N`.",
     ),
     Signature(
         r"an illegal memory access|must reside on the same device as input tensors",
@@ -117,12 +118,17 @@ _ECHO = re.compile(
     r"|remote process exited|Watchdog caught collective operation timeout|NCCL communicator was aborted"
     r"|failed to pass monitoredBarrier|Connection was likely closed|Application timeout caused pair closure"
     r"|Timed out (after \d+ seconds waiting for clients|initializing process group)|client socket has timed out"
+    r"|Another rank's (build|probe) failed"
     r"|wait timeout after \d+ms|Socket Timeout|gloo.*(Socket closed|Socket unexpectedly closed)"
 )
 
 
 def recognise(text: str) -> Signature | None:
-    return next((known for known in SIGNATURES if re.search(known.pattern, text, re.IGNORECASE | re.MULTILINE)), None)
+    """The first signature that matches gives the advice. A failed build is one whatever the advice."""
+    found = [known for known in SIGNATURES if re.search(known.pattern, text, re.IGNORECASE | re.MULTILINE)]
+    if any(known.cause is Cause.JIT_BUILD_FAILED for known in found):
+        return found[0]._replace(cause=Cause.JIT_BUILD_FAILED)
+    return found[0] if found else None
 
 
 def is_echo(error: str) -> bool:

@@ -13,11 +13,12 @@ _FRAMEWORK = re.compile(
     _LIGHTNING
     + r"|/torch/((distributed|nn|autograd|utils|optim|cuda|multiprocessing|amp)/|_\w+[/.]|serialization\.py)"
     + r"|/torchmetrics/(metric\.py|utilities/)|/torchinductor_[^/]*/"
-    + r"|/lit_gpuguard/((rank|plugin|jit|gpu|cli|threestudio)/|__main__\.py)"
+    + r"|/lit_gpuguard/((rank|link|system|plugin|jit|gpu|cli|threestudio)/|__main__\.py)"
     + r"|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<(frozen |eval_with_key)"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$|^<(string|decorator|lambda|attrs)")
 _BLOCKING_CALL = re.compile(r"\.(wait|synchronize|item|cpu|tolist|numpy)\(")
+_LOGGER = re.compile(r"/(tensorboardX?|wandb|mlflow|comet_ml|neptune\w*|clearml|aim|sentry_sdk)/|/tqdm/_monitor\.py")
 _TERMINAL_READ = re.compile(r"\b(input|getpass)\(|\bstdin\.read")
 
 
@@ -62,6 +63,14 @@ def at_blocking_call(stack: Stack) -> bool:
     return in_torch or in_backward(stack) or bool(_BLOCKING_CALL.search(stack[0].code) and not in_standard_library)
 
 
+def in_trainer_call(stack: Stack) -> bool:
+    return has_frame(stack, "trainer/call.py", "_call_and_handle_interrupt")
+
+
+def uses_network(stack: Stack) -> bool:
+    return bool(stack) and stack[0].file.endswith(("/socket.py", "/ssl.py"))
+
+
 def in_rendezvous(stack: Stack) -> bool:
     return has_frame(stack, "distributed_c10d.py", "init_process_group")
 
@@ -79,6 +88,11 @@ def is_busy_loader_worker(stack: Stack) -> bool:
 
 def waits_for_build_lock(stack: Stack) -> bool:
     return has_frame(stack, "file_baton.py", "wait")
+
+
+def is_logger(stack: Stack) -> bool:
+    """Whether a thread belongs to an experiment tracker, which stays busy however stuck the training is."""
+    return any(_LOGGER.search(frame.file) for frame in stack)
 
 
 def reads_terminal(stack: Stack) -> bool:

@@ -25,6 +25,9 @@ def find_uneven_inputs(ranks: list[Rank]) -> Verdict | None:
     for rank in ranks:
         for loop in rank.loops:
             passes[loop.stage, loop.epoch][rank.rank] = loop
+    # Epochs of different lengths are harmless by themselves, as in a job that is stopped by max_steps.
+    if len({(rank.loops[-1].stage, rank.loops[-1].epoch, rank.loops[-1].ended) for rank in ranks if rank.loops}) < 2:
+        return None
     wanting_more = {rank.rank for rank in ranks if _is_between_batches(rank)}
     for (stage, epoch), loops in passes.items():
         # Evaluation may be uneven and healthy. It counts only while a rank is still inside it.

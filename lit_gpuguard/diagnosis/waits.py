@@ -59,10 +59,11 @@ class Waits:
         """For each waiting rank, the meetings that cannot go ahead."""
         self.in_flight: list[Meeting] = []
         """Meetings that every member issued and none has finished."""
-        for rank in evidence.ranks:
-            for call in _unfinished(rank):
-                if call.peer is None and call.group in self._groups:
-                    self._pending[call.group, call.seq][rank.rank] = call
+        self._unfinished = _unfinished_calls(evidence)
+        for number, calls in self._unfinished.items():
+            for call in calls:
+                if call.peer is None:
+                    self._pending[call.group, call.seq].setdefault(number, call)
         for rank in evidence.ranks:
             if meetings := self._holding(rank):
                 self.held_by[rank.rank] = meetings
@@ -117,8 +118,8 @@ class Waits:
     def _holding(self, rank: Rank) -> list[Meeting]:
         """In each group, the first of the rank's calls that cannot go ahead."""
         held: dict[tuple[str, int | None], Meeting] = {}
-        for call in _unfinished(rank):
-            if call.group not in self._groups or (call.group, call.peer) in held:
+        for call in self._unfinished[rank.rank]:
+            if (call.group, call.peer) in held:
                 continue
             meeting = self._collective(call) if call.peer is None else self._transfer(rank, call, call.peer)
             if meeting is not None:
@@ -156,11 +157,27 @@ class Waits:
             meeting.unknown.append(peer)
             return meeting
         answer = (call.group, _ANSWER.get(call.op), rank.rank)
-        if any((theirs.group, theirs.op, theirs.peer) == answer for theirs in _unfinished(self.ranks[peer])):
+        if any((theirs.group, theirs.op, theirs.peer) == answer for theirs in self._unfinished[peer]):
             return None
         meeting.absent.append(peer)
         return meeting
 
 
-def _unfinished(rank: Rank) -> list[Collective]:
-    return [call for call in rank.collectives if not call.finished] if rank.alive else []
+def _unfinished_calls(evidence: Evidence) -> dict[int, list[Collective]]:
+    """Numbers can be compared only if every member of the group has them."""
+    calls = {
+        rank.rank: [
+            call for call in rank.collectives if rank.alive and not call.finished and call.group in evidence.groups
+        ]
+        for rank in evidence.ranks
+    }
+    unnumbered = {
+        call.group
+        for rank in evidence.ranks
+        for call in rank.collectives
+        if call.seq == UNNUMBERED and call.peer is None
+    }
+    return {
+        rank: [call._replace(seq=UNNUMBERED) if call.group in unnumbered else call for call in unfinished]
+        for rank, unfinished in calls.items()
+    }

@@ -1,0 +1,5 @@
+import sys
+
+from lit_gpuguard.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""GPUs and their transport: NVML, claims, NCCL presets and the probe."""

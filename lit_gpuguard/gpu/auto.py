@@ -1,0 +1,82 @@
+"""``nccl="auto"``: the least restrictive setting that passes the probe, remembered for these GPUs and this stack."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from lit_gpuguard.errors import PresetError
+from lit_gpuguard.gpu import nvml, presets, probe, visibility
+from lit_gpuguard.system.files import write_whole
+from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system.terminal import say
+
+CANDIDATES = (None, "no-ib", "nvlink-only", "no-p2p", "safe")
+"""``None`` changes nothing."""
+_CACHE_FORMAT = 1
+_PACKAGES = ("torch", "nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
+
+
+def choose_for_visible_gpus() -> list[str]:
+    listed = visibility.entries()
+    chosen = choose(list(range(len(_machine()[0] if listed is None else listed))))
+    return [chosen] if chosen else []
+
+
+def choose(indices: list[int], backend: str = "nccl") -> str | None:
+    """``indices`` are CUDA's numbers in this process."""
+    if len(indices) < 2:
+        return None
+    listed = visibility.entries()
+    devices = [listed[index] if listed else str(index) for index in indices]
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        stored = json.loads(read(str(_cache_file(devices, backend))))
+        if stored["format"] == _CACHE_FORMAT and stored["preset"] in CANDIDATES:
+            return stored["preset"]
+    say(f"probing {backend} on {len(devices)} devices. The answer is kept for later runs.")
+    for preset, result in try_candidates(devices, backend):
+        if result.problem is None:
+            return preset
+        say(f"with {preset or 'the default settings'}, {result.problem}.")
+    raise PresetError("No NCCL setting works on these GPUs. `gpuguard doctor` finds the pairs that fail.")
+
+
+def try_candidates(devices: list[str], backend: str) -> Iterator[tuple[str | None, probe.Result]]:
+    """Probe until one works, and remember it. A preset that would change nothing new is skipped."""
+    tried = []
+    for preset in CANDIDATES:
+        if (changes := presets.changes_of(preset)) in tried:
+            continue
+        tried.append(changes)
+        result = probe.probe(devices, backend, preset)
+        if result.problem is None:
+            _remember(_cache_file(devices, backend), preset)
+        yield preset, result
+        if result.problem is None:
+            return
+
+
+def _remember(cache: Path, preset: str | None) -> None:
+    with contextlib.suppress(OSError):
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(cache, json.dumps({"format": _CACHE_FORMAT, "preset": preset}))
+
+
+def _cache_file(devices: list[str], backend: str) -> Path:
+    """NCCL's version is that of its own package, or else follows from torch's."""
+    choices = {n: value for n, (value, _) in presets.user_choices().items() if n.startswith("NCCL_") and "DEBUG" not in n}
+    others = [os.environ.get(name) for name in ("CUDA_DEVICE_ORDER", "LD_PRELOAD")]
+    facts = [backend, devices, _machine(), [*map(presets.installed_version, _PACKAGES)], sorted(choices.items()), others]
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "gpuguard", f"nccl-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json")
+
+
+def _machine() -> tuple[list[str], str | None]:
+    try:
+        return nvml.list_uuids(), nvml.driver_version()
+    except nvml.Unavailable:
+        return [], os.uname().nodename

@@ -1,0 +1,155 @@
+"""Choosing free GPUs, and holding them for the life of the job."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import sys
+import time
+
+from lit_gpuguard.diagnosis.words import count as counted
+from lit_gpuguard.errors import ClaimError
+from lit_gpuguard.gpu import claim_locks, nvml, visibility
+from lit_gpuguard.gpu.claim_locks import LockFolder
+from lit_gpuguard.gpu.nvml import Gpu, Link
+from lit_gpuguard.system import procfs
+from lit_gpuguard.system.terminal import say, say_once
+
+_CLAIM_VARIABLE = "_GPUGUARD_CLAIM"
+_POLL_EVERY_S = 0.25
+
+
+def claim(count: int, wait_s: float) -> list[str]:
+    """The locks' descriptors are left open on purpose: the kernel closes them, however the process ends."""
+    if inherited := _inherit(count):
+        return inherited
+    if _cuda_has_started():
+        raise ClaimError("CUDA has started, and no longer heeds CUDA_VISIBLE_DEVICES. Call claim_gpus() first of all.")
+    try:
+        uuids = _wait_and_take(count, time.monotonic() + wait_s)
+    except nvml.Unavailable as error:
+        raise ClaimError(f"No GPU can be claimed: {error}.") from None
+    os.environ[visibility.VARIABLE] = os.environ[_CLAIM_VARIABLE] = ",".join(uuids)
+    # Through torch 2.3 the first count is kept for good.
+    getattr(getattr(sys.modules.get("torch.cuda"), "device_count", None), "cache_clear", lambda: None)()
+    return uuids
+
+
+def best_set(free: list[Gpu], count: int, links: dict[tuple[int, int], Link]) -> list[Gpu]:
+    """The fewest display GPUs, then the best links. It grows a set from each GPU in turn and keeps the best."""
+
+    def cost(gpus: list[Gpu]) -> tuple[int, int]:
+        pairs = (links[one.index, other.index] for one in gpus for other in gpus if one is not other)
+        return sum(gpu.drives_display for gpu in gpus), sum(map(_link_cost, pairs))
+
+    candidates = []
+    for seed in free:
+        chosen = [seed]
+        while len(chosen) < count:
+            chosen.append(min((gpu for gpu in free if gpu not in chosen), key=lambda gpu: cost([*chosen, gpu])))
+        candidates.append(chosen)
+    return sorted(min(candidates, key=cost), key=lambda gpu: gpu.index)
+
+
+def _link_cost(link: Link) -> int:
+    if link.nvlink:
+        return 0
+    return 10 + (50 if link.distance is None else link.distance) + (0 if link.peer_to_peer else 100)
+
+
+def _wait_and_take(count: int, deadline: float) -> list[str]:
+    has_spoken = False
+    while True:
+        gpus = _visible_gpus(count)
+        obstacles: list[str] = []
+        with claim_locks.take_turn() as folder:
+            if uuids := _join_sibling(folder, gpus, count) or _take(folder, gpus, count, obstacles):
+                return uuids
+        summary = f"{counted(count, 'GPU')}, and {len(gpus) - len(obstacles)} of {len(gpus)} are free."
+        if time.monotonic() >= deadline:
+            raise ClaimError("\n".join([f"This job needs {summary}", *obstacles, "Ask for fewer, or allow a wait."]))
+        if not has_spoken:
+            say("\n".join([f"waiting: this job needs {summary}", *obstacles]))
+            has_spoken = True
+        time.sleep(_POLL_EVERY_S)
+
+
+def _take(folder: LockFolder, gpus: list[Gpu], count: int, obstacles: list[str]) -> list[str]:
+    """All or nothing. What stands in the way is added to ``obstacles``."""
+    held, keep = {}, []
+    try:
+        for gpu in gpus:
+            outcome = _try_to_take(folder, gpu)
+            if isinstance(outcome, str):
+                obstacles.append(f"  GPU {gpu.index} ({gpu.name or 'unknown model'}): {outcome}")
+            else:
+                held[gpu.index] = outcome
+        if len(held) >= count:
+            links = nvml.list_links(list(held)) if count > 1 else {}
+            keep = best_set([gpu for gpu in gpus if gpu.index in held], count, links)
+    finally:
+        for index in set(held) - {gpu.index for gpu in keep}:
+            os.close(held[index])
+    return [str(gpu.uuid) for gpu in keep]
+
+
+def _try_to_take(folder: LockFolder, gpu: Gpu) -> int | str:
+    if gpu.uuid is None or gpu.users is None:
+        return "NVML does not tell who uses it"
+    try:
+        fd = folder.take(gpu.uuid)
+    except OSError as error:
+        return f"its lock file in {claim_locks.FOLDER} cannot be used ({error.strerror})"
+    if fd is None:
+        return f"claimed by {_describe(folder.holder(gpu.uuid))}"
+    if not gpu.users and not gpu.refuses_compute:
+        return fd
+    os.close(fd)
+    return f"in use by {', '.join(map(str, gpu.users))}" if gpu.users else "its compute mode is 'prohibited'"
+
+
+def _describe(pid: int | None) -> str:
+    try:
+        user = pwd.getpwuid(os.stat(f"/proc/{pid}").st_uid).pw_name
+    except (OSError, KeyError):
+        return f"process {pid}" if pid else "a process that cannot be seen from here"
+    return f"process {pid} of {user} ({procfs.short_command(pid or 0)})"
+
+
+def _visible_gpus(count: int) -> list[Gpu]:
+    gpus = nvml.list_gpus()
+    visible = [gpus[index] for index in sorted(visibility.visible_indices([gpu.uuid or "" for gpu in gpus]))]
+    if count > len(visible):
+        raise ClaimError(f"This job needs {counted(count, 'GPU')}, and only {len(visible)} of {len(gpus)} are visible.")
+    by_number = len(visible) < len(gpus) and os.environ[visibility.VARIABLE].strip()[0].isdigit()
+    if by_number and len({gpu.name for gpu in gpus}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        say_once("the GPUs differ, so the numbers in CUDA_VISIBLE_DEVICES are taken to be those of nvidia-smi.")
+    return visible
+
+
+def _inherit(count: int) -> list[str]:
+    """The claim of the process that started this one, or an earlier one of its own."""
+    claimed = os.environ.get(_CLAIM_VARIABLE)
+    if not claimed or claimed != os.environ.get(visibility.VARIABLE):
+        return []
+    uuids = claimed.split(",")
+    if len(uuids) != count:
+        raise ClaimError(f"This job has claimed {counted(len(uuids), 'GPU')} already, and cannot claim {count} now.")
+    with claim_locks.take_turn() as folder:
+        for uuid in uuids:
+            folder.take(uuid, join=True)
+    return uuids
+
+
+def _join_sibling(folder: LockFolder, gpus: list[Gpu], count: int) -> list[str]:
+    """Under torchrun every rank of a node runs the same call, and the first one claims for all."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return []
+    siblings = procfs.children(os.getppid())
+    uuids = [gpu.uuid for gpu in gpus if gpu.uuid and folder.holder(gpu.uuid) in siblings]
+    return uuids if len(uuids) == count and all(folder.take(uuid, join=True) for uuid in uuids) else []
+
+
+def _cuda_has_started() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return bool(cuda and cuda.is_initialized())

@@ -1,0 +1,87 @@
+"""Moving real data between devices, and checking it. Fresh processes do it, because NCCL reads its variables once."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lit_gpuguard.gpu import presets
+from lit_gpuguard.system.children import python_running
+from lit_gpuguard.system.procfs import read
+
+START_WITHIN_S = 120.0
+"""Importing torch from a cold network disk is slow."""
+CHECK_WITHIN_S = 20.0
+_JOBS_OWN = re.compile(r"_GPUGUARD_|TORCHELASTIC_|NCCL_DEBUG_FILE$")
+
+
+class Result(NamedTuple):
+    problem: str | None = None
+    gigabytes_per_s: float | None = None
+    """Bytes reduced per second in an all-reduce of 16 MiB."""
+
+
+def probe(devices: list[str], backend: str = "nccl", preset: str | None = None) -> Result:
+    """``devices`` are entries for ``CUDA_VISIBLE_DEVICES``."""
+    changes = presets.changes_of(preset)
+    environment = {name: value for name, value in os.environ.items() if not _JOBS_OWN.match(name)} | changes
+    environment |= {"CUDA_VISIBLE_DEVICES": ",".join(devices), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    settings = {name: value for name, (value, _) in presets.user_choices().items()} | changes
+    # No setting changes how CUDA itself copies, so a direct copy tells something only where NCCL goes the same way.
+    copies = settings.get("NCCL_P2P_DISABLE") != "1" and "NCCL_P2P_LEVEL" not in settings
+    with tempfile.TemporaryDirectory(prefix="gpuguard-probe-") as folder, contextlib.ExitStack() as cleanup:
+        ranks = {}
+        for rank in range(len(devices)):
+            log = Path(folder, f"{rank}.log")
+            arguments = [str(rank), str(len(devices)), backend, f"{folder}/store", "copy" if copies else ""]
+            ranks[log] = subprocess.Popen(
+                [*python_running("lit_gpuguard.gpu.probe_rank"), *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=cleanup.enter_context(log.open("w")),
+                stderr=subprocess.STDOUT,
+                cwd=folder,
+                env=environment,
+                start_new_session=True,
+            )
+            cleanup.callback(_kill, ranks[log])
+        return _watch(ranks)
+
+
+def _watch(ranks: dict[Path, subprocess.Popen[bytes]]) -> Result:
+    checks: list[str] = []
+    changed_at = time.monotonic()
+    while True:
+        exited = [log for log, process in ranks.items() if process.poll() is not None]
+        said = {log: _said(log) for log in ranks}
+        if wrong := next((words for words in said.values() if "error" in words), None):
+            return Result(f"{wrong['check']} {wrong['error']}")
+        if crashed := next((log for log in exited if "gigabytes_per_s" not in said[log]), None):
+            last_line = (read(str(crashed)).strip().splitlines() or ["no message"])[-1][:300]
+            return Result(f"{said[crashed].get('check', 'the start')} failed ({last_line})")
+        if len(exited) == len(ranks):
+            return Result(None, min(words["gigabytes_per_s"] for words in said.values()))
+        if (now := [words["check"] for words in said.values() if "check" in words]) != checks:
+            checks, changed_at = now, time.monotonic()
+        if time.monotonic() - changed_at > (CHECK_WITHIN_S if checks else START_WITHIN_S):
+            return Result(f"{checks[0] if checks else 'the start'} hung")
+        time.sleep(0.05)
+
+
+def _said(log: Path) -> dict[str, Any]:
+    lines = re.findall(r"^gpuguard-probe (\{.*\})$", read(str(log)), re.MULTILINE)
+    return {key: value for line in lines for key, value in json.loads(line).items()}
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the driver
+        process.wait(5)

@@ -1,0 +1,1 @@
+"""Extension builds that survive kills and races."""

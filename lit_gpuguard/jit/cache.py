@@ -1,0 +1,57 @@
+"""What killed builds have left in the extension cache."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lit_gpuguard.errors import BuildLockError
+from lit_gpuguard.jit import baton, lock, recovery
+from lit_gpuguard.jit.targets import cache_root
+from lit_gpuguard.system.procfs import read
+
+STALE_LOCK, HALF_FINISHED, UNJUDGED_LOCK = "stale lock", "half-finished build", "lock that cannot be judged from here"
+_PATTERNS = ("*/lock", "*/*/lock", "*/build.ninja", "*/*/build.ninja")
+
+
+class Remains(NamedTuple):
+    kind: str
+    path: str
+
+
+def find_remains() -> list[Remains]:
+    folders = {file.parent for pattern in _PATTERNS for file in cache_root().glob(pattern)}
+    return [remains for folder in sorted(folders) if folder == folder.resolve() for remains in _inspect(folder)]
+
+
+def remove(remains: Remains) -> bool:
+    """Return whether it is gone. It is judged again under the lock, since a build may have begun."""
+    path = Path(remains.path)
+    folder = path if remains.kind == HALF_FINISHED else path.parent
+    with contextlib.suppress(BuildLockError, OSError), lock.holding(folder, wait=False):
+        if remains.kind != UNJUDGED_LOCK and baton.judge(folder) in (baton.Owner.NONE, baton.Owner.DEAD):
+            recovery.recover(folder)
+            shutil.rmtree(path) if remains.kind == HALF_FINISHED else path.unlink()
+    return not path.exists()
+
+
+def _inspect(folder: Path) -> Iterator[Remains]:
+    owner = baton.judge(folder)
+    if owner is baton.Owner.ALIVE or lock.is_held(folder):
+        return
+    if owner is not baton.Owner.NONE and _lock_files_block():
+        yield Remains(STALE_LOCK if owner is baton.Owner.DEAD else UNJUDGED_LOCK, str(folder / "lock"))
+    library, was_killed = recovery.planned_library(folder), read(str(lock.path_for(folder)))
+    if owner is not baton.Owner.UNKNOWN and library and (was_killed or not library.exists()):
+        yield Remains(HALF_FINISHED, str(folder))
+
+
+def _lock_files_block() -> bool:
+    """Whether the installed torch takes a lock file's existence for the lock."""
+    torch = importlib.util.find_spec("torch")
+    source = read(str(Path(torch.origin).parent / "utils" / "cpp_extension.py")) if torch and torch.origin else ""
+    return not source or "FileBaton" in source

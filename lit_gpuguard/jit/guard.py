@@ -1,0 +1,167 @@
+"""Every patch of ``torch.utils.cpp_extension``, and of the libraries that delete things before torch locks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Callable
+
+from lit_gpuguard.errors import BuildError
+from lit_gpuguard.jit import baton, lock, progress, recovery, toolchain
+from lit_gpuguard.rank import slow
+from lit_gpuguard.system.patching import after_import, around_import, environment, wrap
+from lit_gpuguard.system.terminal import say, say_once
+
+BACKENDS = {"gsplat.cuda._backend": "gsplat_cuda", "nerfacc.cuda._backend": "nerfacc_cuda"}
+"""Modules whose import deletes a lock or a build folder, and the extension that each builds."""
+_COMPILER_ERROR = re.compile(r"\berror\b.*:|\bfatal\b.*:|undefined reference|cannot find -l|not found|Killed")
+_building = threading.local()
+
+
+@functools.cache
+def install() -> None:
+    after_import("torch.utils.cpp_extension", _patch_torch)
+    for backend in BACKENDS:
+        around_import(backend, _import_backend)
+
+
+@contextlib.contextmanager
+def _exclusive(folder: str | Path) -> Iterator[None]:
+    """Inside, nobody else builds in the folder, and nothing is left in it from a killed build."""
+    folder = Path(folder).resolve()
+    with slow.paused(f"building {folder.name}"), lock.holding(folder) as killed_builder:
+        if killed_builder is not None:
+            _wait_and_clear(folder, killed_builder)
+        yield
+
+
+def _wait_and_clear(folder: Path, killed_builder: str = "") -> None:
+    file_is_lock = hasattr(_torch(), "FileBaton")
+    owner = baton.wait_for_unguarded_builder(folder, file_is_lock, last_builder_died=bool(killed_builder))
+    is_stale = owner is baton.Owner.DEAD and file_is_lock
+    if killed_builder or is_stale:
+        recovery.recover(folder)
+    if is_stale:
+        (folder / "lock").unlink(missing_ok=True)
+        say(f"cleared the stale lock {folder / 'lock'}, left by a killed build")
+    elif killed_builder:
+        say(f"taking over the build of {folder.name} from {killed_builder}, which was killed")
+
+
+def _patch_torch(cpp_extension: ModuleType) -> None:
+    wrap(cpp_extension, "_jit_compile", _jit_compile)
+    wrap(cpp_extension, "load_inline", _load_inline)
+    wrap(cpp_extension, "_run_ninja_build", _run_ninja)
+    if file_baton := getattr(cpp_extension, "FileBaton", None):
+        wrap(file_baton, "try_acquire", _take_baton)
+        wrap(file_baton, "release", _release_baton)
+
+
+def _jit_compile(compile_and_load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = _arguments(compile_and_load, args, kwargs)
+    if not given.get("build_directory"):
+        return compile_and_load(*args, **kwargs)  # gsplat tries an old signature first, and reads torch's TypeError
+    name, folder = given["name"], Path(given["build_directory"])
+    with _exclusive(folder), _retry_builds_again(name):
+        if not (folder / f"{name}.so").exists():
+            _check_toolchain(name, given.get("with_cuda"), given["sources"])
+        folder.mkdir(parents=True, exist_ok=True)
+        outer, _building.folder = getattr(_building, "folder", None), folder.resolve()
+        try:
+            return compile_and_load(*args, **kwargs)
+        finally:
+            _building.folder = outer
+
+
+def _load_inline(write_and_load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """It writes its sources into the build folder before torch locks."""
+    given = _arguments(write_and_load, args, kwargs)
+    if not given:
+        return write_and_load(*args, **kwargs)
+    with _exclusive(given.get("build_directory") or _torch()._get_build_directory(given["name"], False)):
+        return write_and_load(*args, **kwargs)
+
+
+def _import_backend(execute: Callable[[], None], backend: ModuleType) -> None:
+    with _exclusive(_torch()._get_build_directory(BACKENDS[backend.__name__], False)), _within_memory():
+        execute()
+
+
+def _run_ninja(run: Callable[..., None], /, build_directory: str, verbose: bool, *args: Any, **kwargs: Any) -> None:
+    folder = getattr(_building, "folder", None)
+    if folder is None:  # a setup.py build
+        return run(build_directory, verbose, *args, **kwargs)
+    with environment({recovery.BUILDER_VARIABLE: lock.this_builder()}), _within_memory(), progress.shown(folder):
+        # When verbose, the compiler's words go to the screen, so the failed files are compiled again to get them.
+        for to_screen in (True, False) if verbose else (False,):
+            try:
+                return run(build_directory, to_screen, *args, **kwargs)
+            except RuntimeError as error:
+                heading, _, output = str(error).partition(": ")
+    errors = (line.strip() for line in output.splitlines() if _COMPILER_ERROR.search(line) and " -o " not in line)
+    raise BuildError(f"{heading}: {next(errors, 'the compiler failed')}\n\n{output}")
+
+
+def _take_baton(try_acquire: Callable[..., bool], file_baton: Any) -> bool:
+    """An unguarded process can slip in after our check. torch would wait for ever, and then load without building."""
+    folder = getattr(_building, "folder", None)
+    while not (acquired := try_acquire(file_baton)) and folder is not None:
+        _wait_and_clear(folder)
+    return acquired
+
+
+def _release_baton(release: Callable[..., None], file_baton: Any) -> None:
+    with contextlib.suppress(FileNotFoundError):  # an unguarded gsplat deletes any lock that it finds
+        release(file_baton)
+
+
+@contextlib.contextmanager
+def _retry_builds_again(name: str) -> Iterator[None]:
+    """torch remembers a failed build as done, so that the same call again would only import."""
+    versions = getattr(_torch().JIT_EXTENSION_VERSIONER, "entries", {})
+    before = versions.get(name)
+    try:
+        yield
+    except BaseException:
+        versions.pop(name, None)
+        versions.update({name: before} if before else {})
+        raise
+
+
+def _within_memory() -> contextlib.AbstractContextManager[None]:
+    return environment({} if os.environ.get("MAX_JOBS") else {"MAX_JOBS": str(toolchain.jobs_that_fit())})
+
+
+def _check_toolchain(name: str, with_cuda: bool | None, sources: list[Any]) -> None:
+    lacks, version = toolchain.lacks_for_cpp(), sys.modules["torch"].version
+    if with_cuda is not False and any(str(source).endswith(".cu") for source in sources) and not version.hip:
+        if (nvcc := toolchain.find_nvcc(_torch().CUDA_HOME)) is None and "PYTORCH_NVCC" not in os.environ:
+            lacks.append(toolchain.lack_of_nvcc(version.cuda))
+        elif nvcc and (mismatch := toolchain.cuda_mismatch(nvcc, version.cuda)):
+            if version.cuda is None:
+                lacks.append(mismatch)
+            else:  # another CUDA version does not always fail
+                say_once(f"the build of {name} will probably fail. {mismatch}")
+    if lacks:
+        raise BuildError(f"Cannot build {name}: {' '.join(map(str, lacks))}")
+
+
+def _arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+    except TypeError:
+        return {}
+
+
+def _torch() -> Any:
+    import torch.utils.cpp_extension
+
+    return torch.utils.cpp_extension

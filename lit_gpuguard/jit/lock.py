@@ -1,0 +1,128 @@
+"""Our own build lock. The kernel holds it, so it cannot go stale, and it lives outside the build folder.
+
+It is a ``lockf`` lock, because a forked child would keep an ``flock`` after its owner's death. The file is never
+deleted, since two processes could then lock two different files. It names the builder until the build is over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from lit_gpuguard.diagnosis.words import duration
+from lit_gpuguard.errors import BuildLockError
+from lit_gpuguard.system.descriptors import lift
+from lit_gpuguard.system.terminal import say, say_once
+
+_POLL_EVERY_S = 0.05
+_thread_locks: dict[tuple[int, Path], threading.RLock] = {}
+_held: set[tuple[int, Path]] = set()
+
+
+class Reminder:
+    """Speaks after a moment, and then at growing intervals."""
+
+    def __init__(self, first_after_s: float = 0.5) -> None:
+        self._began_at = time.monotonic()
+        self._next_after_s = first_after_s
+
+    def say(self, message: str) -> None:
+        waited_s = time.monotonic() - self._began_at
+        if waited_s >= self._next_after_s:
+            say(f"{message} ({duration(waited_s)} so far)" if waited_s > 5 else message)
+            self._next_after_s = max(30.0, 2 * waited_s)
+
+
+def path_for(folder: Path) -> Path:
+    return folder.parent / f".{folder.name}.gpuguard-lock"
+
+
+def this_builder() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+@contextlib.contextmanager
+def holding(folder: Path, wait: bool = True) -> Iterator[str | None]:
+    """Hold the lock of a build folder; it may be held already, further up this thread's stack.
+
+    Yields the builder that was killed while it held the lock, an empty text if none was, or ``None`` when nested.
+    """
+    key = (os.getpid(), folder)  # a forked child holds nothing
+    with _thread_locks.setdefault(key, threading.RLock()):
+        if key in _held:
+            yield None
+            return
+        fd = _acquire(folder, wait)
+        _held.add(key)
+        killed = _read_builder(fd)
+        try:
+            _write_builder(fd, this_builder())
+            yield killed
+            _write_builder(fd, "")
+        except Exception:
+            _write_builder(fd, "")  # the compiler has finished; after Ctrl-C it may not have
+            raise
+        finally:
+            _held.discard(key)
+            os.close(fd)
+
+
+def is_held(folder: Path) -> bool:
+    """By another process. Closing the file would drop a lock of this process's own."""
+    with contextlib.suppress(OSError), open(path_for(folder), "r+b") as file:
+        return not _try_lock(file.fileno())
+    return False
+
+
+def _acquire(folder: Path, wait: bool) -> int:
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        return _lock(path_for(folder), folder, wait)
+    except OSError as error:
+        say_once(f"cannot lock in {folder.parent} ({error.strerror}). Builds there take turns on this machine only.")
+    name = f"gpuguard-{os.geteuid()}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.lock"
+    return _lock(Path(tempfile.gettempdir(), name), folder, wait)
+
+
+def _lock(path: Path, folder: Path, wait: bool) -> int:
+    fd = lift(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666))
+    reminder = Reminder()
+    try:
+        while not _try_lock(fd):
+            builder = _read_builder(fd) or "another process"
+            if not wait:
+                raise BuildLockError(f"{builder} is building {folder.name}")
+            reminder.say(f"waiting for {builder}, which builds {folder.name}")
+            time.sleep(_POLL_EVERY_S)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        raise
+    return True
+
+
+def _read_builder(fd: int) -> str:
+    return "".join(filter(str.isprintable, os.pread(fd, 300, 0).decode(errors="replace")))
+
+
+def _write_builder(fd: int, builder: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk must not fail a warm load
+        os.ftruncate(fd, os.pwrite(fd, builder.encode(), 0))

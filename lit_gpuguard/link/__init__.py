@@ -1,0 +1,1 @@
+"""What passes between a job's processes and its sentinel."""

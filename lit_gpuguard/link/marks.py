@@ -1,0 +1,64 @@
+"""The proof that a process belongs to a job, which holds even after its parent has died.
+
+A program inherits the mark in its environment. ``/proc`` does not show a variable that was set after a program
+started, so for forked processes the mark is also the name of an open file.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from lit_gpuguard.link.channel import running_jobs
+from lit_gpuguard.system import procfs
+from lit_gpuguard.system.descriptors import anonymous_file
+from lit_gpuguard.system.procfs import Identity
+
+VARIABLE = "_GPUGUARD_JOB"
+_FORM = re.compile(r"gpuguard\.(job-\w+)\.(\d+)\.(\d+)")
+
+
+class Mark(NamedTuple):
+    key: str
+    """Where the job's sentinel listens."""
+    main: Identity
+    """The process that the user started."""
+
+    def __str__(self) -> str:
+        return f"gpuguard.{self.key}.{self.main.pid}.{self.main.started}"
+
+    @classmethod
+    def parse(cls, text: str) -> Mark | None:
+        match = _FORM.search(text)
+        return cls(match[1], Identity(int(match[2]), int(match[3]))) if match else None
+
+    @classmethod
+    def inherited(cls) -> Mark | None:
+        return cls.parse(os.environ.get(VARIABLE, ""))
+
+    def wear(self) -> int:
+        """Mark this process and all that it starts, until the returned descriptor is closed."""
+        os.environ[VARIABLE] = str(self)
+        return anonymous_file(str(self))
+
+
+def marked_processes() -> dict[Identity, Mark]:
+    """This user's marked processes. Those in other containers are left out: their pids mean something else."""
+    found = {}
+    for pid in procfs.own_processes():
+        if all(
+            procfs.link(f"/proc/{pid}/ns/{kind}") == procfs.link(f"/proc/self/ns/{kind}") for kind in ("pid", "net")
+        ):
+            files = [name for name in procfs.open_files(pid).values() if name.endswith(" (deleted)")]
+            if mark := Mark.parse(" ".join([*reversed(files), procfs.environment(pid).get(VARIABLE, "")])):
+                found[Identity.of(pid)] = mark
+    return found
+
+
+def leftovers() -> list[Identity]:
+    """Processes whose job has lost both its main process and its sentinel."""
+    marked, running = marked_processes(), running_jobs()
+    ours = {os.getpid(), *procfs.ancestors(os.getpid())}
+    orphans = [process for process, mark in marked.items() if mark.key not in running and not mark.main.alive]
+    return sorted(process for process in orphans if process.pid not in ours)

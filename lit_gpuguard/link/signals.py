@@ -1,0 +1,10 @@
+"""The signals that a sentinel sends, only once it has decided to end the job.
+
+They are real-time signals, because SLURM's requeueing and many scripts use SIGUSR1 and SIGUSR2.
+"""
+
+DUMP_SIGNAL = 41
+"""Write all stacks. This can crash a process whose other threads are running."""
+
+EXIT_SIGNAL = 42
+"""Exit at once. It stands in for SIGKILL where the process is the first of its container."""

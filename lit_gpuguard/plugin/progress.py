@@ -1,0 +1,80 @@
+"""A Trainer's progress: a heartbeat for each batch, and the batch counts that show uneven inputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from lit_gpuguard.diagnosis.evidence import Loop, Stack
+from lit_gpuguard.diagnosis.stacks import has_frame
+
+_KEPT_EPOCHS = 64
+
+
+class Progress:
+    """Does nothing outside a guarded Trainer call. Its methods for batches are the guard's whole cost per step."""
+
+    def __init__(self) -> None:
+        self.trainer: Any = None
+        self._heartbeat: Any = None
+        self._first_epoch: int | None = None
+        self._train_batches: dict[int, int] = {}
+        self._passes: Counter[str] = Counter()
+        self._stage = ""
+        self._evaluation_batches = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, ()
+
+    def attach(self, trainer: Any, heartbeat: Any) -> None:
+        self.trainer, self._heartbeat = trainer, heartbeat
+        self._first_epoch, self._train_batches, self._passes, self._stage = None, {}, Counter(), ""
+
+    def detach(self) -> None:
+        self.trainer = self._heartbeat = None
+
+    def train_start(self) -> None:
+        if self.trainer is not None:
+            self._first_epoch = self.trainer.current_epoch
+
+    def train_batch(self, batch_index: int) -> None:
+        if (trainer := self.trainer) is None:
+            return
+        self._heartbeat.beat("training_step", trainer.global_step)
+        self._train_batches[trainer.current_epoch] = batch_index + 1
+        self._stage = ""
+        if len(self._train_batches) > _KEPT_EPOCHS:
+            del self._train_batches[next(iter(self._train_batches))]
+
+    def evaluation_start(self, stage: str) -> None:
+        self._passes[stage] += 1
+        self._stage, self._evaluation_batches = stage, 0
+
+    def evaluation_batch(self) -> None:
+        if self.trainer is not None:
+            self._heartbeat.beat(f"{self._stage}_step", self.trainer.global_step)
+            self._evaluation_batches += 1
+
+    # The reporter thread calls these two, while training goes on.
+
+    def current_hook(self) -> str | None:
+        return getattr(getattr(self.trainer, "lightning_module", None), "_current_fx_name", None)
+
+    def loops(self, stack: Stack) -> list[Loop]:
+        trainer, first_epoch, batches = self.trainer, self._first_epoch, dict(self._train_batches)
+        found = []
+        if trainer is not None and first_epoch is not None:
+            now, counts = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress
+            was_last = (
+                counts.is_last_batch or trainer.should_stop
+            ) and counts.current.completed >= counts.current.ready
+            is_inside = has_frame(stack, "training_epoch_loop.py", "run")
+            last_epoch = now if is_inside else max(batches, default=now)
+            for epoch in range(max(first_epoch, now - _KEPT_EPOCHS + 1), last_epoch + 1):
+                ended = epoch < now or was_last or not is_inside
+                found.append(Loop("train", epoch, batches.get(epoch, 0), ended, trainer.should_stop))
+        if stage := self._stage:
+            is_inside = any(has_frame(stack, f"{loop}_loop.py", "run") for loop in ("evaluation", "prediction"))
+            ended = not is_inside or has_frame(stack, "_loop.py", "on_run_end")
+            found.append(Loop(stage, self._passes[stage] - 1, self._evaluation_batches, ended))
+        return found

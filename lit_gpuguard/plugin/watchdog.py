@@ -1,0 +1,95 @@
+"""``HangWatchdog``, written once for both of Lightning's namespaces."""
+
+from __future__ import annotations
+
+from typing import Any, Optional
+
+from lit_gpuguard.plugin.functions import guard_jit
+from lit_gpuguard.plugin.progress import Progress
+from lit_gpuguard.plugin.strategy import SafeDDPLogic
+from lit_gpuguard.settings import Duration, Folder, Settings, is_disabled, reject_unknown_keys
+from lit_gpuguard.system.terminal import say_once
+
+_SETTINGS = ("hang_timeout", "barrier_timeout", "action", "report_dir")
+
+
+class HangWatchdogLogic:
+    """The watch of ``SafeDDP`` as a callback, for one device, stock DDP or FSDP. It starts after the rendezvous.
+
+    Args:
+        hang_timeout: end the run when no rank has made progress for this long.
+        barrier_timeout: end the run when a rank has waited this long for the others.
+        action: ``"end"``, or ``"warn"`` to write the verdict and end nothing.
+        report_dir: where reports go. The default is ``gpuguard/`` in the Trainer's root folder.
+
+    Example::
+
+        Trainer(devices=1, callbacks=[HangWatchdog(hang_timeout="10min")])
+    """
+
+    def __init__(
+        self,
+        *,
+        hang_timeout: Optional[Duration] = None,
+        barrier_timeout: Optional[Duration] = None,
+        action: Optional[str] = None,
+        report_dir: Optional[Folder] = None,
+        **unknown: object,
+    ) -> None:
+        reject_unknown_keys("HangWatchdog", unknown, _SETTINGS)
+        self._guard_settings = Settings.resolve(
+            **dict(zip(_SETTINGS, (hang_timeout, barrier_timeout, action, report_dir)))
+        )
+        self._is_guarded = not is_disabled()
+        self._progress = Progress()
+        if self._is_guarded:
+            from lit_gpuguard.rank import collectives, helpers
+
+            guard_jit()
+            collectives.turn_recorder_on()
+            helpers.follow_children()  # under spawn or fork, no hook of a callback sees a rank's exception
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if isinstance(trainer.strategy, SafeDDPLogic):
+            if self._guard_settings not in (trainer.strategy._guard_settings, Settings.resolve()):
+                say_once("SafeDDP guards this run, so HangWatchdog's settings are unused. Give them to SafeDDP.")
+        elif self._is_guarded and self._progress.trainer is None:
+            from lit_gpuguard.plugin import calls
+            from lit_gpuguard.rank import jobs
+
+            guard_jit()
+            plan = calls.make_plan(trainer, self._guard_settings)
+            calls.begin(self._progress, trainer, jobs.shared_job(plan), plan, joined=True)
+            calls.greet(trainer, plan)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end(exception)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.train_start()
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._progress.train_batch(batch_idx)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.evaluation_start("validation")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.evaluation_start("test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.evaluation_start("predict")
+
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._progress.evaluation_batch()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._progress.trainer is not None:
+            from lit_gpuguard.plugin import calls
+
+            calls.end(self._progress, error)

@@ -1,0 +1,87 @@
+"""What ``gpuguard run`` switches on in each Python process of its command, once that process imports torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+import sys
+from types import ModuleType
+from typing import Any, Callable
+from urllib.parse import parse_qs, urlparse
+
+from lit_gpuguard.jit import guard
+from lit_gpuguard.plugin.namespaces import HangWatchdog, SafeDDP
+from lit_gpuguard.rank import collectives, helpers, jobs, life
+from lit_gpuguard.settings import Settings, is_disabled
+from lit_gpuguard.system.patching import after_import, wrap
+
+
+def start() -> None:
+    if is_disabled():
+        return
+    guard.install()
+    helpers.follow_children()
+    after_import("torch.distributed.distributed_c10d", _patch_c10d)
+    for namespace in ("lightning.pytorch", "pytorch_lightning"):
+        after_import(f"{namespace}.trainer.trainer", lambda module: wrap(module.Trainer, "__init__", _add_watchdog))
+
+
+def _patch_c10d(c10d: ModuleType) -> None:
+    wrap(c10d, "init_process_group", _init_process_group)
+    wrap(c10d, "destroy_process_group", _destroy_process_group)
+
+
+def _add_watchdog(init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    init(trainer, *args, **kwargs)
+    if not isinstance(trainer.strategy, SafeDDP) and not any(isinstance(c, HangWatchdog) for c in trainer.callbacks):
+        trainer.callbacks.insert(0, HangWatchdog())
+
+
+def _init_process_group(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Without a Trainer, the life of the process group takes the place of a Trainer call."""
+    if life.agent is not None and life.agent.training is not None:
+        return init(*args, **kwargs)  # SafeDDP is in charge
+    collectives.turn_recorder_on()
+    try:
+        _begin(inspect.signature(init).bind(*args, **kwargs).arguments)
+    except (TypeError, KeyError, ValueError):
+        return init(*args, **kwargs)  # which explains what is wrong
+    result = init(*args, **kwargs)
+    if life.agent is not None:
+        life.agent.update(joined=True)
+        life.note_device()
+    return result
+
+
+def _begin(given: dict[str, Any]) -> None:
+    url = urlparse(given.get("init_method") or "env://")
+    rank, world_size = (
+        given[name]
+        if given.get(name, -1) != -1
+        else int(parse_qs(url.query).get(name, [""])[0] or os.environ[name.upper()])
+        for name in ("rank", "world_size")
+    )
+    store, address = given.get("store"), None
+    if store is not None:
+        address = (store.host, store.port) if hasattr(store, "port") else None
+    elif url.scheme == "env":
+        address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    elif url.hostname and url.port:
+        address = (url.hostname, url.port)
+    local_ranks = None
+    if "LOCAL_WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ:
+        first = rank - int(os.environ["LOCAL_RANK"])
+        local_ranks = range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
+    settings = Settings.resolve()
+    settings = dataclasses.replace(settings, report_dir=settings.report_dir or os.path.abspath("gpuguard"))
+    plan = jobs.make_plan(settings, world_size, local_ranks, address)
+    life.begin_call(jobs.shared_job(plan, url.path), plan, rank, joined=False)
+    helpers.watch_this_child()
+
+
+def _destroy_process_group(destroy: Callable[..., None], group: Any = None) -> None:
+    agent = life.agent
+    if group is None and agent is not None and agent.training is None and agent.state.call and agent.state.in_call:
+        life.end_call(sys.exc_info()[1])  # often in a `finally`, and then it may hang
+    destroy(group)

@@ -1,0 +1,26 @@
+"""The real classes for ``pytorch_lightning``: for subclassing, type checkers, LightningCLI and Hydra."""
+
+import pytorch_lightning as pl
+
+from lit_gpuguard.plugin import device_guard, jit_prebuild, strategy, watchdog
+
+__all__ = ["DeviceGuard", "HangWatchdog", "JITPrebuild", "SafeDDP"]
+
+
+class SafeDDP(strategy.SafeDDPLogic, pl.strategies.DDPStrategy):
+    __doc__ = strategy.SafeDDPLogic.__doc__
+
+
+class HangWatchdog(watchdog.HangWatchdogLogic, pl.Callback):
+    __doc__ = watchdog.HangWatchdogLogic.__doc__
+
+
+class JITPrebuild(jit_prebuild.JITPrebuildLogic, pl.Callback):
+    __doc__ = jit_prebuild.JITPrebuildLogic.__doc__
+
+
+class DeviceGuard(device_guard.DeviceGuardLogic, pl.Callback):
+    __doc__ = device_guard.DeviceGuardLogic.__doc__
+
+
+strategy.register(SafeDDP, pl.strategies.StrategyRegistry)

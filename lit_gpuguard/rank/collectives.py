@@ -1,0 +1,189 @@
+"""The collectives that this process has issued, from torch's flight recorder and sequence counters."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+import time
+from collections import defaultdict
+from types import FrameType
+from typing import Any
+
+from lit_gpuguard.diagnosis import recorder, stacks
+from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Group, Stack
+from lit_gpuguard.diagnosis.recorder import Entry
+from lit_gpuguard.link.messages import History
+from lit_gpuguard.rank.frames import walk, with_code
+
+_C10D = "torch.distributed.distributed_c10d"
+_DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_KEPT_PER_GROUP = 64
+_BLOCKING = {
+    *("all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter", "reduce_scatter", "all_to_all"),
+    *("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "barrier"),
+}
+_NEVER_RECORDED_BY_GLOO = {"send", "recv", "monitored_barrier"}
+
+
+def turn_recorder_on() -> None:
+    """Call before the first process group. Until torch 2.11 the recorder is off by default."""
+    names = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+    if not any(name in os.environ for name in names):
+        has_new_name = hasattr(_bindings(), _DUMPERS["gloo"])
+        os.environ[names[0] if has_new_name else names[1]] = "2000"
+
+
+def read_counters() -> dict[str, int]:
+    """For each group, how many calls this process has issued. It takes about a microsecond a group."""
+    counters = {}
+    for group, name in _group_names().items():
+        with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts
+            counters[name] = group._get_sequence_number_for_group()
+    return counters
+
+
+def shortest_timeout() -> float | None:
+    return min((group.timeout_s for group in describe_groups().values() if group.timeout_s), default=None)
+
+
+def describe_groups() -> dict[str, Group]:
+    described = {}
+    for group, name in _group_names().items():
+        world = sys.modules[_C10D]._world
+        with contextlib.suppress(KeyError):  # being made or destroyed
+            backend = "nccl" if "nccl" in str(world.pg_map[group][0]) else "gloo"
+            described[name] = Group(tuple(world.pg_group_ranks[group]), backend, _timeout(group))
+    return described
+
+
+class Recorder:
+    """Reads the history, and keeps the last dump: taking one holds the GIL for tens of milliseconds."""
+
+    def __init__(self) -> None:
+        self._dumped_at: object = None
+        self._entries: list[Entry] = []
+
+    def history(self, top: FrameType | None, stack: Stack, full: bool) -> History:
+        """``top`` and ``stack`` are the training thread's."""
+        issued, groups = read_counters(), describe_groups()
+        entries = self._dump(issued, full) if groups else []
+        history = History(issued={name: issued.get(name, 0) for name in groups}, groups=groups)
+        by_group: dict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            by_group[recorder.group_of(entry)].append(entry)
+        for name in groups:
+            history.collectives += _calls(name, by_group[name], entries, history, full)
+        history.collectives.sort(key=lambda call: -call.age_s)
+        if unrecorded := _unrecorded_call(top, stack, history, recorded=bool(entries)):
+            history.collectives.append(unrecorded)
+        return history
+
+    def _dump(self, issued: dict[str, int], full: bool) -> list[Entry]:
+        dumpers = [getattr(_bindings(), name) for name in _DUMPERS.values() if hasattr(_bindings(), name)]
+        try:
+            moment = (issued, full, [dump(False, False, False) for dump in dumpers])
+            if full or moment != self._dumped_at:
+                self._entries = [
+                    e for dump in dumpers for e in pickle.loads(dump(True, full, False)).get("entries", ())
+                ]
+                self._dumped_at = moment
+        except TypeError:  # before torch 2.4 the dump takes no options, and its entries name no group
+            return []
+        return self._entries
+
+
+def _calls(name: str, entries: list[Entry], everything: list[Entry], history: History, full: bool) -> list[Collective]:
+    group = history.groups[name]
+    entries = _since_last_restart(entries)
+    now_ns = time.time_ns()
+    numbers: list[int] | None = None
+    if group.backend == "gloo" and entries and _gloo_numbers_are_skewed(everything, history):
+        # Recounting needs the record from its start. Without it, all that is known is which call is unfinished.
+        is_whole = any(entry["record_id"] == 0 and recorder.backend_of(entry) == "gloo" for entry in everything)
+        numbers = list(range(1, len(entries) + 1)) if is_whole else [UNNUMBERED] * len(entries)
+        history.issued[name] = numbers[-1]
+    elif group.backend == "gloo" and everything and not entries and _gloo_numbers_are_skewed(everything, history):
+        history.issued[name] = UNNUMBERED
+    calls = []
+    first_kept = len(entries) - (_KEPT_PER_GROUP if full else 1)
+    for index, entry in enumerate(entries):
+        wanted = index >= first_kept or not recorder.is_finished(entry)
+        if wanted and (call := recorder.to_collective(entry, group.members, now_ns)):
+            frames = tuple(with_code(frame) if stacks.is_user_file(frame.file) else frame for frame in call.frames)
+            calls.append(call._replace(frames=frames, seq=numbers[index] if numbers else call.seq))
+    # The counter was read first, and the training thread may have gone on since.
+    history.issued[name] = max([history.issued[name], *(call.seq for call in calls)])
+    return calls
+
+
+def _since_last_restart(entries: list[Entry]) -> list[Entry]:
+    """A group that is destroyed and made again has the same name, and counts from one."""
+    numbers = [recorder.seq_of(entry) for entry in entries]
+    restarts = [index for index in range(1, len(numbers)) if numbers[index] < numbers[index - 1]]
+    return entries[max(restarts, default=0) :]
+
+
+def _gloo_numbers_are_skewed(entries: list[Entry], history: History) -> bool:
+    """gloo counts sends and receives without recording them, so that healthy ranks number one call differently."""
+    gloo = [entry for entry in entries if recorder.backend_of(entry) == "gloo"]
+    last = {recorder.group_of(entry): recorder.seq_of(entry) for entry in gloo}
+    counters = read_counters()
+    counted = {
+        name: max(counters.get(name, 0), last.get(name, 0)) for name, g in history.groups.items() if g.backend == "gloo"
+    }
+    return bool(gloo) and sum(counted.values()) != gloo[-1]["record_id"] + 1
+
+
+def _unrecorded_call(top: FrameType | None, stack: Stack, history: History, recorded: bool) -> Collective | None:
+    """The call that the training thread stands in, where the recorder has no entry for it."""
+    names = _group_names()
+    world = getattr(getattr(sys.modules.get(_C10D), "_world", None), "default_pg", None)
+    if not recorded and stacks.in_backward(stack) and world in names:
+        return Collective(names[world], UNNUMBERED, "backward", frames=stack)
+    for frame in walk(top):
+        op = frame.f_code.co_name
+        if frame.f_globals.get("__name__") != _C10D or op not in _BLOCKING | _NEVER_RECORDED_BY_GLOO:
+            continue
+        arguments = frame.f_locals
+        name = names.get(arguments.get("group") or world)
+        if name not in history.groups:
+            return None
+        call = Collective(name, UNNUMBERED, op, frames=stack)
+        is_gloo = history.groups[name].backend == "gloo"
+        if op in ("send", "recv"):
+            peer = _peer(arguments, "dst" if op == "send" else "src", history.groups[name])
+            return call._replace(peer=peer) if peer is not None and (is_gloo or not recorded) else None
+        if not recorded or op == "monitored_barrier":
+            return call
+        # NCCL records a call only once its communicator exists, and making that can hang.
+        last = max((call.seq for call in history.collectives if call.group == name), default=0)
+        return (
+            call._replace(seq=history.issued[name], op="unknown")
+            if not is_gloo and last < history.issued[name]
+            else None
+        )
+    return None
+
+
+def _peer(arguments: dict[str, Any], name: str, group: Group) -> int | None:
+    within_group = arguments.get(f"group_{name}")
+    return group.members[within_group] if within_group is not None else arguments.get(name)
+
+
+def _group_names() -> dict[Any, str]:
+    world = getattr(sys.modules.get(_C10D), "_world", None)
+    return dict(getattr(world, "pg_names", {}))
+
+
+def _bindings() -> Any:
+    return sys.modules.get("torch._C._distributed_c10d")
+
+
+def _timeout(group: Any) -> float | None:
+    torch = sys.modules["torch"]
+    for device in ("cuda", "cpu"):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            return group._get_backend(torch.device(device)).options._timeout.total_seconds()
+    return None

@@ -1,0 +1,1 @@
+"""Writing verdicts, and reading reports, logs and dumps back into evidence."""

@@ -1,0 +1,167 @@
+"""Verdicts, notices and dumps as text. Ranks in the same place share a row, so that any job fits one screen."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lit_gpuguard.diagnosis import departures, stacks
+from lit_gpuguard.diagnosis.evidence import Evidence, Frame, Process, Rank, Stack
+from lit_gpuguard.diagnosis.verdict import Cause
+from lit_gpuguard.diagnosis.waits import Waits
+from lit_gpuguard.diagnosis.words import duration, name_ranks, place, ranks_do
+from lit_gpuguard.report.model import Report, state_of
+
+TITLES = {
+    Cause.RANK_STALLED: "stall",
+    Cause.DATALOADER_STALLED: "stalled loader",
+    Cause.RANK_STOPPED: "stopped rank",
+    Cause.RANK_KILLED: "killed rank",
+    Cause.RANK_EXITED: "early exit",
+    Cause.RANK_EXCEPTION: "exception",
+    Cause.COLLECTIVE_MISMATCH: "deadlock",
+    Cause.UNEVEN_INPUTS: "uneven inputs",
+    Cause.RENDEZVOUS_INCOMPLETE: "incomplete rendezvous",
+    Cause.TRANSPORT_STALLED: "stalled transport",
+    Cause.NODE_UNREACHABLE: "unreachable node",
+    Cause.JIT_LOCK: "build lock",
+    Cause.JIT_BUILD_FAILED: "failed build",
+    Cause.UNKNOWN: "cause unknown",
+}
+_MOST_ROWS = 10
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Row(NamedTuple):
+    ranks: list[int]
+    what: str
+    code: str = ""
+
+
+def render(report: Report) -> str:
+    verdict = report.verdict
+    blocks = [
+        [f"gpuguard: {TITLES[verdict.cause]}. {verdict.summary}"],
+        _table(verdict_rows(report)),
+        [f"  {line}" for line in verdict.details],
+        [f"  | {line}" for line in report.quotes],
+        [
+            *(_wrap(f"Fix: {advice}") for advice in verdict.advice),
+            f"  Cause: {verdict.cause.value}." + (f" Limit reached: {report.reason}." if report.reason else ""),
+        ],
+    ]
+    return harmless("\n\n".join("\n".join(block) for block in blocks if block) + "\n")
+
+
+def render_notice(evidence: Evidence, still_s: float) -> str:
+    awaited = Waits(evidence).roots()
+    what = f"{ranks_do(awaited, 'has', 'have')} kept the others waiting" if awaited else "No progress"
+    lines = [f"gpuguard: notice. {what} for {duration(still_s)}.", *_table(rank_rows(evidence.ranks, awaited))]
+    return harmless("\n".join(lines) + "\n")
+
+
+def render_dump(rank: Rank) -> str:
+    step = f", step {rank.step}" if rank.step is not None else ""
+    lines = [f"Rank {rank.rank}, pid {rank.pid} on {rank.host}: {state_of(rank)}{step}", *_process_lines(rank)]
+    for child in rank.children:
+        lines += ["", f"Child process {child.pid}: {child.name}", *(f"  {line}" for line in _process_lines(child))]
+    if rank.collectives:
+        lines += ["", "Latest collectives"]
+    for call in rank.collectives[-12:]:
+        site = stacks.user_frame(call.frames)
+        facts = (call.op, call.shape, "" if call.finished else "(unfinished)", f"at {place(site)}" if site else "")
+        lines.append(f"  group {call.group}, call {call.seq}: {' '.join(filter(None, facts))}")
+    return harmless("\n".join(line.rstrip() for line in lines) + "\n")
+
+
+def verdict_rows(report: Report) -> list[Row]:
+    """The line to blame comes first. It is not always where the culprits stand now."""
+    verdict = report.verdict
+    rows = rank_rows(report.evidence.ranks, verdict.culprit_ranks)
+    location = verdict.location
+    if location and not any(row.what.startswith(place(location)) for row in rows):
+        rows.insert(0, Row(verdict.culprit_ranks, place(location), location.code))
+    return rows
+
+
+def rank_rows(ranks: Iterable[Rank], foremost: Iterable[int] = ()) -> list[Row]:
+    first = set(foremost)
+    alike: dict[tuple[bool, str, str, str], list[Rank]] = defaultdict(list)
+    for rank in ranks:
+        where, frame = _whereabouts(rank)
+        alike[rank.rank not in first, where, frame.code if frame else "", _condition(rank)].append(rank)
+    rows = []
+    for (_, where, code, condition), group in sorted(alike.items(), key=lambda item: item[0][0]):
+        steps = sorted({rank.step for rank in group if rank.step is not None})
+        step = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]}-{steps[-1]}" if steps else ""
+        seconds = max({"waiting": rank.waiting_s, "idle": rank.idle_s}.get(condition, 0.0) for rank in group)
+        condition += f" for {duration(seconds)}" if seconds >= 0.1 else ""
+        if what := ", ".join(filter(None, (where, step, condition))):
+            rows.append(Row([rank.rank for rank in group], what, code))
+    return rows
+
+
+def stack_lines(stack: Stack) -> list[str]:
+    """Innermost last, as in a traceback."""
+    return [line for frame in reversed(stack) for line in (f"  {place(frame)}", f"    {frame.code}") if line.strip()]
+
+
+def harmless(text: str) -> str:
+    """Text from a program or a log must not steer the terminal, or fail to encode."""
+    return _CONTROL.sub("", text).encode(errors="backslashreplace").decode()
+
+
+def _whereabouts(rank: Rank) -> tuple[str, Frame | None]:
+    stack = rank.failure.frames if rank.failure and (departures.is_going(rank) or not rank.stack) else rank.stack
+    frame, activity = stacks.user_frame(stack), stacks.activity(stack)
+    if frame and (stacks.is_users_call(stack) or not (activity or rank.hook)):
+        return place(frame), frame
+    unfinished = next((call for call in rank.collectives if not call.finished), None)
+    if unfinished and not activity and not stack:
+        return f"in {unfinished.op} of group {unfinished.group}", None
+    return activity or (f"in {rank.hook}" if rank.hook and (rank.in_call or rank.failure) else ""), None
+
+
+def _condition(rank: Rank) -> str:
+    state = state_of(rank)
+    if state == "raised" and rank.failure:
+        return "lost contact with a peer" if departures.echoes(rank) else f"raised {rank.failure.type}"
+    if state == "killed" and rank.exit:
+        return f"killed by {rank.exit.signal}"
+    if state == "exited" and rank.exit and rank.exit.status is not None:
+        return f"exited with status {rank.exit.status}"
+    if state == "unknown":
+        return "" if rank.joined else "not seen"
+    return f"{state} ({rank.pause})" if rank.pause else state
+
+
+def _table(rows: list[Row]) -> list[str]:
+    names = [name_ranks(row.ranks) if row.ranks else "at" for row in rows[:_MOST_ROWS]]
+    width = max(map(len, names), default=0)
+    lines = []
+    for name, row in zip(names, rows):
+        lines.append(f"  {name:<{width}}  {row.what}")
+        if row.code:
+            lines.append(f"  {'':<{width}}    {row.code}")
+    if hidden := rows[_MOST_ROWS:]:
+        lines.append(f"  {name_ranks(rank for row in hidden for rank in row.ranks)} are in {len(hidden)} other places.")
+    return lines
+
+
+def _wrap(text: str) -> str:
+    indents = {"initial_indent": "  ", "subsequent_indent": "       "}
+    return textwrap.fill(text, 116, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+
+
+def _process_lines(process: Process) -> list[str]:
+    lines = []
+    if process.lock:
+        lines.append(f"Waits for the lock {process.lock.path}, held by process {process.lock.holder_pid or 'unknown'}")
+    if process.failure:
+        lines += ["", "Exception", *stack_lines(process.failure.frames), str(process.failure)]
+    for thread in process.threads:
+        lines += ["", f"Thread {thread.name}", *stack_lines(thread.frames)]
+    return lines

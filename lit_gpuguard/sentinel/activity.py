@@ -1,0 +1,109 @@
+"""Whether a rank's process tree did any work between two looks. What cannot be measured counts as work."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lit_gpuguard.diagnosis import stacks
+from lit_gpuguard.diagnosis.evidence import LockWait, Process
+from lit_gpuguard.sentinel.sockets import Traffic
+from lit_gpuguard.system import procfs
+
+_SHORTEST_LOOK_S = 0.3
+_IDLE_CPU_SHARE = 0.02
+"""A loop that polls and sleeps stays below this."""
+_KEEPALIVE_BYTES_PER_S = 2000
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_BACKGROUND_THREAD = re.compile(r"pt_nccl|NCCL|pt_tcpstore|gloo_tcp_loop|cuda-EvtHandlr|cuda0000")
+_LOGGER_PROCESS = re.compile(r"wandb[-_ ](core|service)|/wandb/|tensorboard")
+
+
+class _Reading(NamedTuple):
+    at: float
+    stacks: object
+    cpu_ticks: dict[tuple[int, int], int]
+    io_bytes: dict[tuple[int, int], int]
+    traffic: dict[int, Traffic]
+    unmeasurable: bool
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._last: _Reading | None = None
+
+    def has_worked(
+        self, tree: Sequence[Process], traffic: dict[int, Traffic] | None, store_port: int | None
+    ) -> bool | None:
+        """``tree`` is the rank, then its descendants. ``None`` if the last look is too recent to tell."""
+        before = self._last
+        if before is not None and time.monotonic() - before.at < _SHORTEST_LOOK_S:
+            return None
+        now = self._last = _read(tree, traffic)
+        if before is None or now.unmeasurable or now.stacks != before.stacks or stacks.reads_terminal(tree[0].stack):
+            return True
+        seconds = now.at - before.at
+        most_ticks = max(1.0, _IDLE_CPU_SHARE * seconds * _TICKS_PER_S)
+        if now.io_bytes != before.io_bytes or any(
+            t - before.cpu_ticks.get(k, 0) > most_ticks for k, t in now.cpu_ticks.items()
+        ):
+            return True
+        is_downloading = any(stacks.uses_network(process.stack) for process in tree)
+        for inode, flow in now.traffic.items():
+            earlier = before.traffic.get(inode, Traffic(flow.ports, 0, 0))
+            moved = (flow.sent - earlier.sent, flow.received - earlier.received)
+            is_keepalive = all(0 < count < _KEEPALIVE_BYTES_PER_S * seconds for count in moved) and not is_downloading
+            if any(moved) and store_port not in flow.ports and not is_keepalive:
+                return True
+        return False
+
+
+def find_lock_wait(pid: int, polled_path: str | None) -> LockWait | None:
+    """The file lock that a process waits for, and who holds it."""
+    path = os.path.join(procfs.link(f"/proc/{pid}/cwd"), polled_path) if polled_path else None
+    for inode in [lock.inode for lock in procfs.locks() if lock.waiting and lock.pid == pid]:
+        files = procfs.open_files(pid).items()
+        path = next((name for fd, name in files if f"ino:\t{inode}\n" in procfs.read(f"/proc/{pid}/fdinfo/{fd}")), path)
+    if path is None:
+        return None
+    holder = procfs.lock_holder(path)
+    return LockWait(path, holder, procfs.short_command(holder) if holder else "")
+
+
+def _read(tree: Sequence[Process], traffic: dict[int, Traffic] | None) -> _Reading:
+    processes = {process.pid: process for process in tree if not _is_logger(process, tree[0])}
+    unmeasurable = traffic is None or not tree[0].threads
+    for lock in [process.lock for process in tree if process.lock]:
+        unmeasurable |= lock.holder_pid is None  # on another host, perhaps
+        holders = (
+            [lock.holder_pid, *(child.pid for child in procfs.descendants(lock.holder_pid))] if lock.holder_pid else []
+        )
+        processes = {pid: Process(pid) for pid in holders} | processes
+    cpu_ticks, io_bytes, sockets = {}, {}, set()
+    for pid, process in processes.items():
+        aside = {
+            t.native_id
+            for t in process.threads
+            if not t.main and (t.name.startswith("gpuguard") or stacks.is_logger(t.frames))
+        }
+        for thread in procfs.numbers_in(f"/proc/{pid}/task"):
+            stat = procfs.stat(pid, thread)
+            if stat is None or thread in aside or _BACKGROUND_THREAD.match(stat.name):
+                continue
+            unmeasurable |= stat.state == "D"  # waiting for a disk
+            cpu_ticks[pid, thread] = stat.cpu_ticks + (stat.children_cpu_ticks if thread == pid else 0)
+            io_bytes[pid, thread] = sum(
+                map(int, re.findall(r"[rw]char: (\d+)", procfs.read(f"/proc/{pid}/task/{thread}/io")))
+            )
+        sockets |= {int(name[8:-1]) for name in procfs.open_files(pid).values() if name.startswith("socket:[")}
+    own_traffic = {inode: flow for inode, flow in (traffic or {}).items() if inode in sockets}
+    return _Reading(time.monotonic(), tree[0].stack, cpu_ticks, io_bytes, own_traffic, unmeasurable)
+
+
+def _is_logger(process: Process, rank: Process) -> bool:
+    return (
+        process is not rank and not process.threads and bool(_LOGGER_PROCESS.search(procfs.short_command(process.pid)))
+    )

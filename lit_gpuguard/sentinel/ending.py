@@ -1,0 +1,90 @@
+"""Ending a job so that nothing of it is left. Only processes that are provably the job's are ever signalled."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Iterable
+
+from lit_gpuguard.diagnosis import stacks
+from lit_gpuguard.diagnosis.evidence import Process
+from lit_gpuguard.link import marks, messages
+from lit_gpuguard.link.signals import EXIT_SIGNAL
+from lit_gpuguard.sentinel.job import TICK_S, Job
+from lit_gpuguard.sentinel.member import Member
+from lit_gpuguard.system.procfs import Identity
+
+_CHECKPOINT_WITHIN_S = 300.0
+_QUIT_WITHIN_S = 0.5
+
+
+def mute(job: Job) -> None:
+    """Keep the peers' own errors from burying the verdict."""
+    members = [member for member in job.members if member.ancestors and member is not job.launcher]
+    for member in members:
+        member.send(messages.Mute())
+    refresh_stacks(job, members, _QUIT_WITHIN_S)  # messages are taken in order, so whoever answers is muted
+
+
+def is_writing_checkpoint(job: Job) -> bool:
+    """By the latest stacks."""
+    running = [member for member in job.local if member.alive and not member.stopped]
+    return any(stacks.writes_checkpoint(Process(threads=member.threads)) for member in running)
+
+
+def wait_for_checkpoint(job: Job) -> None:
+    deadline = time.monotonic() + _CHECKPOINT_WITHIN_S
+    while is_writing_checkpoint(job) and time.monotonic() < deadline:
+        time.sleep(TICK_S)
+        job.listen(0.0)
+        refresh_stacks(job, job.local, 5.0)
+
+
+def refresh_stacks(job: Job, members: list[Member], timeout_s: float) -> None:
+    """A process that does not answer keeps the stacks that it had."""
+    asked = [member for member in members if not member.owes_stacks and not member.stopped and member.request(False)]
+    job.wait_until(lambda: not any(member.owes_stacks for member in asked), timeout_s)
+
+
+def belongings(job: Job) -> set[Identity]:
+    """The job's living processes other than its ranks."""
+    job.take_census()
+    found = {process for member in job.local for process in member.descendants}
+    found |= {helper.process for member in job.local for helper in job.helpers_of(member)}
+    found |= {process for process, mark in marks.marked_processes().items() if mark.key == job.key}
+    spared = {os.getpid(), *(m.process.pid for m in (*job.local, *job.members) if m.state.notebook or m in job.local)}
+    return {process for process in found if process.alive and process.pid not in spared}
+
+
+def end(job: Job, first: Iterable[int] = ()) -> None:
+    """End ``first``, then the other ranks, and last the one that launched them, whose status is the job's.
+
+    A parent that waits for the ranks reports the one that it finds dead first.
+    """
+    ranks = [member for member in job.local if member.alive and not member.state.notebook]
+    leaders = [member for member in ranks if job.has_launched_others(member)]
+    foremost = [job.ranks[rank] for rank in first if job.ranks.get(rank) in ranks and job.ranks[rank] not in leaders]
+    _kill(job, belongings(job))
+    if job.launcher and foremost:
+        _quit(job, foremost)
+        job.wait_until(lambda: any(member.process.stat is None for member in foremost), _QUIT_WITHIN_S)
+    _quit(job, [member for member in ranks if member not in leaders])
+    _kill(job, belongings(job))
+    _quit(job, leaders)
+    _kill(job, belongings(job))
+
+
+def _quit(job: Job, members: list[Member]) -> None:
+    can_answer = [m for m in members if not m.owes_stacks and not m.stopped and m.send(messages.Quit())]
+    job.wait_until(lambda: not any(member.process.alive for member in can_answer), 2 * _QUIT_WITHIN_S)
+    _kill(job, [member.process for member in members])
+
+
+def _kill(job: Job, processes: Iterable[Identity]) -> None:
+    processes = list(processes)
+    for process in processes:
+        if process.pid == 1:
+            process.send(signal.SIGCONT)
+        process.send(EXIT_SIGNAL if process.pid == 1 else signal.SIGKILL)
+    job.wait_until(lambda: not any(process.alive for process in processes), 2.0)

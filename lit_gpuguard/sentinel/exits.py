@@ -1,0 +1,48 @@
+"""How a process ended, for a watcher that is not its parent."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import signal
+import struct
+
+from lit_gpuguard.diagnosis.evidence import Exit
+from lit_gpuguard.system.procfs import Identity
+
+_SYS_PIDFD_OPEN = 434
+_PIDFD_GET_INFO = 0xC040FF0B
+_PIDFD_INFO_EXIT = 8
+
+
+def open_pidfd(pid: int) -> int | None:
+    """A descriptor that becomes readable at the process's death. Not every build of Python has ``os.pidfd_open``."""
+    fd = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None
+
+
+def read_exit(process: Identity, pidfd: int | None) -> Exit | None:
+    """``None`` while it lives."""
+    stat = process.stat
+    if stat is not None and stat.state not in "ZX":
+        return None
+    wait_status = stat.wait_status if stat else _status_after_reaping(pidfd)
+    if wait_status is None:
+        return Exit()
+    if not os.WIFSIGNALED(wait_status):
+        return Exit(status=os.WEXITSTATUS(wait_status))
+    number = os.WTERMSIG(wait_status)
+    return Exit(signal=next((known.name for known in signal.Signals if known == number), f"signal {number}"))
+
+
+def _status_after_reaping(pidfd: int | None) -> int | None:
+    """Needs Linux 6.15."""
+    if pidfd is None:
+        return None
+    try:
+        info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))
+    except OSError:
+        return None
+    mask, status = struct.unpack("Q52xi", info)
+    return status if mask & _PIDFD_INFO_EXIT else None

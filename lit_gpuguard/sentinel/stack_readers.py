@@ -1,0 +1,74 @@
+"""Stacks of a process that cannot answer: it is stopped, holds the GIL, has crashed, or never enlisted."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+
+from lit_gpuguard.diagnosis.evidence import Frame, Thread
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_THREAD = re.compile(r"^((?:Current thread|Thread) 0x\w+).*:$", re.MULTILINE)
+_CRASHES = {
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Aborted": "SIGABRT",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
+
+
+def read_with_py_spy(pid: int) -> list[Thread]:
+    """Empty if py-spy is missing or may not read the process. It never pauses the process."""
+    program = shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+    if program is None:
+        return []
+    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    for _ in range(2):  # a stack can change while it is read
+        try:
+            listed = json.loads(subprocess.run(command, capture_output=True, timeout=2, check=True).stdout)
+        except (subprocess.CalledProcessError, ValueError):
+            continue
+        except (OSError, subprocess.TimeoutExpired):
+            break
+        main = next(
+            (thread for thread in listed if thread["thread_name"] == "MainThread"), listed[-1] if listed else None
+        )
+        return [
+            Thread(
+                thread["thread_name"] or f"thread {thread['thread_id']}",
+                tuple(_frame(frame["filename"], frame["line"], frame["name"]) for frame in thread["frames"]),
+                main=thread is main,
+                native_id=thread["os_thread_id"],
+            )
+            for thread in listed
+        ]
+    return []
+
+
+def crash_signal(faulthandler_text: str) -> str | None:
+    return next((name for words, name in _CRASHES.items() if f"Fatal Python error: {words}" in faulthandler_text), None)
+
+
+def parse_faulthandler(text: str) -> list[Thread]:
+    """The thread that crashed or took the signal counts as the main one; failing that, the oldest does."""
+    parts = _THREAD.split(text)[1:]
+    threads = [
+        Thread(name, tuple(_frame(_unescape(file), int(line), _unescape(f)) for file, line, f in _FRAME.findall(body)))
+        for name, body in zip(parts[::2], parts[1::2])
+    ]
+    main = next((t for t in threads if t.name.startswith("Current") and t.frames), threads[-1] if threads else None)
+    return [thread._replace(main=thread is main) for thread in threads]
+
+
+def _frame(file: str, line: int, function: str) -> Frame:
+    return Frame(file, line, function, linecache.getline(file, line).strip()[:200])
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8}))", lambda m: chr(int(m[1] or m[2] or m[3], 16)), text)

@@ -1,0 +1,1 @@
+"""Small tools over Linux and the interpreter. They know nothing of training."""

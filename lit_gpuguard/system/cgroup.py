@@ -1,0 +1,34 @@
+"""The memory controller of a process's cgroup, in version 1 or 2."""
+
+from __future__ import annotations
+
+import re
+
+from lit_gpuguard.system.procfs import read
+
+_ROOT = "/sys/fs/cgroup"
+
+
+def count_oom_kills(pid: int) -> int | None:
+    for folder in _folders(pid):
+        events = read(f"{folder}/memory.events") or read(f"{folder}/memory.oom_control")
+        if match := re.search(r"^oom_kill (\d+)", events, re.MULTILINE):
+            return int(match[1])
+    return None
+
+
+def memory_limit(pid: int) -> int | None:
+    """In bytes: the tightest limit of the cgroup and its parents."""
+    limits = (read(f"{folder}/memory.max") or read(f"{folder}/memory.limit_in_bytes") for folder in _folders(pid))
+    return min((int(limit) for limit in limits if limit.strip().isdigit()), default=None)
+
+
+def _folders(pid: int) -> list[str]:
+    """The cgroup's folder, then its parents'. A container may see its own cgroup as the root."""
+    paths = {}
+    for line in read(f"/proc/{pid}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    root, path = (f"{_ROOT}/memory", paths["memory"]) if "memory" in paths else (_ROOT, paths.get("", ""))
+    parts = path.rstrip("/").split("/")
+    return [root + "/".join(parts[:length]) for length in range(len(parts), 0, -1)]

@@ -1,0 +1,19 @@
+"""Starting child processes of our own."""
+
+import ctypes
+import signal
+import sys
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    """Call in the child. It is the end of the parent's starting *thread* that counts."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def python_running(module: str) -> list[str]:
+    """The command that calls ``main()`` of one of this package's modules, installed or not."""
+    code = f"import sys; sys.path.append(sys.argv.pop(1)); import {module} as program; program.main()"
+    return [sys.executable, "-c", code, str(Path(__file__).parents[2])]

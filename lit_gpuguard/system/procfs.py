@@ -1,0 +1,165 @@
+"""Reading ``/proc`` cheaply, with no import and no wall clock. A process that has gone reads as empty."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import NamedTuple
+
+
+class Stat(NamedTuple):
+    name: str
+    state: str
+    parent: int
+    cpu_ticks: int
+    children_cpu_ticks: int
+    started: int
+    """In ticks since boot, so that a jump of the wall clock does not change it."""
+    wait_status: int
+
+
+class Identity(NamedTuple):
+    """A process, told apart from any later one with the same pid."""
+
+    pid: int
+    started: int
+
+    @classmethod
+    def of(cls, pid: int) -> Identity:
+        found = stat(pid)
+        return cls(pid, found.started if found else -1)
+
+    @property
+    def stat(self) -> Stat | None:
+        found = stat(self.pid)
+        return found if found and found.started == self.started else None
+
+    @property
+    def alive(self) -> bool:
+        found = self.stat
+        return found is not None and found.state not in "ZX"
+
+    def send(self, signum: int) -> None:
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, signum)
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def numbers_in(folder: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdigit()]
+    except OSError:
+        return []
+
+
+def stat(pid: int, thread: int | None = None) -> Stat | None:
+    head, _, tail = read(f"/proc/{pid}/task/{thread}/stat" if thread else f"/proc/{pid}/stat").rpartition(")")
+    if len(fields := tail.split()) < 20:
+        return None
+    user, system, children_user, children_system = map(int, fields[11:15])
+    return Stat(
+        name=head.partition("(")[2],
+        state=fields[0],
+        parent=int(fields[1]),
+        cpu_ticks=user + system,
+        children_cpu_ticks=children_user + children_system,
+        started=int(fields[19]),
+        wait_status=int(fields[49]) if len(fields) > 49 else 0,
+    )
+
+
+def command(pid: int) -> str:
+    return " ".join(read(f"/proc/{pid}/cmdline").replace("\0", " ").split())
+
+
+def environment(pid: int) -> dict[str, str]:
+    """As it was when the program started."""
+    return {name: value for name, _, value in (e.partition("=") for e in read(f"/proc/{pid}/environ").split("\0"))}
+
+
+def link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def open_files(pid: int) -> dict[int, str]:
+    return {fd: link(f"/proc/{pid}/fd/{fd}") for fd in numbers_in(f"/proc/{pid}/fd")}
+
+
+def catches(pid: int, signum: int) -> bool:
+    mask = read(f"/proc/{pid}/status").partition("SigCgt:")[2].split()
+    return bool(mask and int(mask[0], 16) >> (signum - 1) & 1)
+
+
+def children(pid: int) -> list[int]:
+    if os.path.exists("/proc/thread-self/children"):  # far cheaper than reading every process of a busy server
+        lists = (read(f"/proc/{pid}/task/{thread}/children") for thread in numbers_in(f"/proc/{pid}/task"))
+        return [int(child) for listed in lists for child in listed.split()]
+    return [other for other in numbers_in("/proc") if (found := stat(other)) and found.parent == pid]
+
+
+def descendants(pid: int, without: frozenset[int] = frozenset()) -> list[Identity]:
+    """``without`` names processes to leave out, together with their own descendants."""
+    own = [child for child in children(pid) if child not in without]
+    return [found for child in own for found in (Identity.of(child), *descendants(child, without))]
+
+
+def ancestors(pid: int) -> list[int]:
+    """Nearest first."""
+    found = stat(pid)
+    return [found.parent, *ancestors(found.parent)] if found and found.parent else []
+
+
+def own_processes() -> list[int]:
+    """This user's processes."""
+    pids = []
+    for pid in numbers_in("/proc"):
+        with contextlib.suppress(OSError):
+            if os.stat(f"/proc/{pid}").st_uid == os.geteuid():
+                pids.append(pid)
+    return pids
+
+
+class KernelLock(NamedTuple):
+    pid: int
+    inode: int
+    waiting: bool
+
+
+def locks() -> list[KernelLock]:
+    """Every ``flock`` and ``lockf`` lock on this machine, held or waited for."""
+    found = []
+    for line in read("/proc/locks").splitlines():
+        *_, pid, file, _, _ = line.split()
+        if (inode := file.rpartition(":")[2]).isdigit():
+            found.append(KernelLock(int(pid), int(inode), "->" in line))
+    return found
+
+
+def lock_holder(path: str) -> int | None:
+    """The process on this machine that holds a kernel lock on the file."""
+    try:
+        inode = os.stat(path).st_ino
+    except OSError:
+        return None
+    holders = [lock.pid for lock in locks() if lock.inode == inode and not lock.waiting and lock.pid > 0]
+    # Inode numbers repeat across file systems, so a holder that has this very file open comes first.
+    return max(holders, key=lambda pid: os.path.realpath(path) in open_files(pid).values(), default=None)
+
+
+def short_command(pid: int) -> str:
+    """The program and its script or module. Further arguments are left out, since they may hold secrets."""
+    program, *arguments = read(f"/proc/{pid}/cmdline").split("\0")
+    script = next((word for word in arguments if not word.startswith("-")), "") if "python" in program else ""
+    shown = script if "-c" not in arguments[: arguments.index(script) if script else 0] else "-c ..."
+    return f"{os.path.basename(program)} {shown}".strip()
