@@ -138,8 +138,10 @@ class Rank(Process):
     """Says which ``expect_slow`` block has outlasted its timeout."""
     step_s: float = 0.0
     """How long its slower recent steps took."""
-    quiet_s: float = 0.0
+    silent_s: float = 0.0
     """Time since it made progress."""
+    quiet_s: float = 0.0
+    """The same, without the time for which the clocks were stopped."""
     idle_s: float = 0.0
     """Time since it did any work. Zero while it works, and where that cannot be measured."""
     waiting_s: float = 0.0

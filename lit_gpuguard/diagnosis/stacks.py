@@ -121,6 +121,12 @@ def writes_checkpoint(process: Process) -> bool:
     )
 
 
+def operation(stack: Stack) -> str:
+    """The collective that a stack stands in."""
+    calls = [frame.function for frame in stack if frame.file.endswith("distributed_c10d.py")]
+    return "backward" if in_backward(stack) else calls[0] if calls else "unknown"
+
+
 def activity(stack: Stack) -> str | None:
     """A few words for a place inside torch or Lightning."""
     if in_backward(stack):

@@ -8,6 +8,7 @@ from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.waits import Meeting
 from lit_gpuguard.diagnosis.words import count, duration, name_ranks, place, ranks_do
 
+TRANSPORT_ADVICE = "Run `gpuguard doctor`, or use SafeDDP(nccl='auto'), to test the path between the GPUs."
 _IF_IDLE = "Find what this line waits for; the dump has every thread and child process."
 _IF_WORKING = 'If this work is meant to take so long, wrap it in expect_slow("...") or raise the timeout.'
 _IF_ONLY_HISTORIES = "Look at what the blamed ranks did last: their logs, their stacks, and their GPUs' errors (dmesg)."
@@ -62,7 +63,7 @@ def explain_transport(meeting: Meeting) -> Verdict:
         f"All {count(len(meeting.pending), 'rank')} of group {call.group} issued {call.op}, and it does not finish."
     )
     advice = [
-        "Run `gpuguard doctor`, or use SafeDDP(nccl='auto'), to test the path between the GPUs."
+        TRANSPORT_ADVICE
         if meeting.backend == "nccl"
         else "Check the network between the ranks, and that they agree on the source or destination rank."
     ]

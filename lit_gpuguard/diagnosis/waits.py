@@ -55,6 +55,7 @@ class Waits:
         self._groups = evidence.groups
         self._pending: dict[tuple[str, int], dict[int, Collective]] = defaultdict(dict)
         self._meetings: dict[tuple[str, int], Meeting] = {}
+        self._overtaken: set[tuple[str, int]] = set()
         self.held_by: dict[int, list[Meeting]] = {}
         """For each waiting rank, the meetings that cannot go ahead."""
         self.in_flight: list[Meeting] = []
@@ -65,7 +66,7 @@ class Waits:
                 if call.peer is None:
                     self._pending[call.group, call.seq].setdefault(number, call)
         for rank in evidence.ranks:
-            if meetings := self._holding(rank):
+            if (meetings := self._holding(rank)) and not self._lags(rank):
                 self.held_by[rank.rank] = meetings
         self.blocked = list(dict.fromkeys(meeting for held in self.held_by.values() for meeting in held))
 
@@ -115,6 +116,11 @@ class Waits:
                         queue.append(rank)
         return sorted(rank for rank, number in needed_by.items() if number)
 
+    def _lags(self, rank: Rank) -> bool:
+        """Whether its GPU is stuck on a call that other members have finished. Its later calls only queue there."""
+        first = self._unfinished[rank.rank][0]
+        return self._groups[first.group].backend == "nccl" and (first.group, first.seq) in self._overtaken
+
     def _holding(self, rank: Rank) -> list[Meeting]:
         """In each group, the first of the rank's calls that cannot go ahead."""
         held: dict[tuple[str, int | None], Meeting] = {}
@@ -136,6 +142,8 @@ class Waits:
                 self._meetings[key] = meeting
             elif not meeting.passed:
                 self.in_flight.append(meeting)
+            else:
+                self._overtaken.add(key)
         return self._meetings.get(key)
 
     def _gather(self, name: str, seq: int, pending: dict[int, Collective]) -> Meeting:

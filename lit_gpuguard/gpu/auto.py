@@ -68,9 +68,18 @@ def _remember(cache: Path, preset: str | None) -> None:
 
 def _cache_file(devices: list[str], backend: str) -> Path:
     """NCCL's version is that of its own package, or else follows from torch's."""
-    choices = {n: value for n, (value, _) in presets.user_choices().items() if n.startswith("NCCL_") and "DEBUG" not in n}
+    choices = {
+        n: value for n, (value, _) in presets.user_choices().items() if n.startswith("NCCL_") and "DEBUG" not in n
+    }
     others = [os.environ.get(name) for name in ("CUDA_DEVICE_ORDER", "LD_PRELOAD")]
-    facts = [backend, devices, _machine(), [*map(presets.installed_version, _PACKAGES)], sorted(choices.items()), others]
+    facts = [
+        backend,
+        devices,
+        _machine(),
+        [*map(presets.installed_version, _PACKAGES)],
+        sorted(choices.items()),
+        others,
+    ]
     root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(root, "gpuguard", f"nccl-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json")
 

@@ -26,7 +26,9 @@ def recover(folder: Path) -> None:
         for orphan in orphans:
             if BUILDER_VARIABLE in procfs.environment(orphan.pid):
                 orphan.send(signal.SIGKILL)
-        reminder.say(f"waiting for process {orphans[0].pid}, a compiler left running by a killed build of {folder.name}")
+        reminder.say(
+            f"waiting for process {orphans[0].pid}, a compiler left running by a killed build of {folder.name}"
+        )
         time.sleep(0.05)
     if library := planned_library(folder):
         library.unlink(missing_ok=True)

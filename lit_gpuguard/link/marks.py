@@ -62,3 +62,8 @@ def leftovers() -> list[Identity]:
     ours = {os.getpid(), *procfs.ancestors(os.getpid())}
     orphans = [process for process, mark in marked.items() if mark.key not in running and not mark.main.alive]
     return sorted(process for process in orphans if process.pid not in ours)
+
+
+def describe(processes: list[Identity]) -> str:
+    named = ", ".join(f"{process.pid} ({procfs.short_command(process.pid)})" for process in processes[:6])
+    return f"processes left over from earlier runs: {named}" + (" and more" if len(processes) > 6 else "")

@@ -11,7 +11,9 @@ from lit_gpuguard.plugin.progress import Progress
 from lit_gpuguard.settings import NAMES, Duration, Folder, Settings, is_disabled, reject_unknown_keys
 from lit_gpuguard.system.terminal import in_notebook
 
+REGISTERED: dict[str, dict[str, Any]] = {"safe_ddp": {}, "safe_ddp_find_unused_parameters_true": {"find_unused_parameters": True}}
 _DDPStrategy: Any = object
+"""The real base class is named in each namespace's module."""
 
 
 class SafeDDPLogic(_DDPStrategy):
@@ -125,8 +127,5 @@ def valid_options(strategy: type) -> set[str]:
 
 
 def register(strategy: type, registry: Any) -> None:
-    for name, options in {
-        "safe_ddp": {},
-        "safe_ddp_find_unused_parameters_true": {"find_unused_parameters": True},
-    }.items():
+    for name, options in REGISTERED.items():
         registry.register(name, strategy, description="DDP that ends a hang with a verdict", override=True, **options)

@@ -7,7 +7,6 @@ import os
 import pickle
 import sys
 import time
-from collections import defaultdict
 from types import FrameType
 from typing import Any
 
@@ -19,7 +18,6 @@ from lit_gpuguard.rank.frames import walk, with_code
 
 _C10D = "torch.distributed.distributed_c10d"
 _DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
-_KEPT_PER_GROUP = 64
 _BLOCKING = {
     *("all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter", "reduce_scatter", "all_to_all"),
     *("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "barrier"),
@@ -69,13 +67,8 @@ class Recorder:
         """``top`` and ``stack`` are the training thread's."""
         issued, groups = read_counters(), describe_groups()
         entries = self._dump(issued, full) if groups else []
-        history = History(issued={name: issued.get(name, 0) for name in groups}, groups=groups)
-        by_group: dict[str, list[Entry]] = defaultdict(list)
-        for entry in entries:
-            by_group[recorder.group_of(entry)].append(entry)
-        for name in groups:
-            history.collectives += _calls(name, by_group[name], entries, history, full)
-        history.collectives.sort(key=lambda call: -call.age_s)
+        calls, issued = recorder.read(entries, groups, issued, time.time_ns(), recorder.KEPT_PER_GROUP if full else 1)
+        history = History(list(map(_with_users_code, calls)), issued, groups)
         if unrecorded := _unrecorded_call(top, stack, history, recorded=bool(entries)):
             history.collectives.append(unrecorded)
         return history
@@ -94,46 +87,8 @@ class Recorder:
         return self._entries
 
 
-def _calls(name: str, entries: list[Entry], everything: list[Entry], history: History, full: bool) -> list[Collective]:
-    group = history.groups[name]
-    entries = _since_last_restart(entries)
-    now_ns = time.time_ns()
-    numbers: list[int] | None = None
-    if group.backend == "gloo" and entries and _gloo_numbers_are_skewed(everything, history):
-        # Recounting needs the record from its start. Without it, all that is known is which call is unfinished.
-        is_whole = any(entry["record_id"] == 0 and recorder.backend_of(entry) == "gloo" for entry in everything)
-        numbers = list(range(1, len(entries) + 1)) if is_whole else [UNNUMBERED] * len(entries)
-        history.issued[name] = numbers[-1]
-    elif group.backend == "gloo" and everything and not entries and _gloo_numbers_are_skewed(everything, history):
-        history.issued[name] = UNNUMBERED
-    calls = []
-    first_kept = len(entries) - (_KEPT_PER_GROUP if full else 1)
-    for index, entry in enumerate(entries):
-        wanted = index >= first_kept or not recorder.is_finished(entry)
-        if wanted and (call := recorder.to_collective(entry, group.members, now_ns)):
-            frames = tuple(with_code(frame) if stacks.is_user_file(frame.file) else frame for frame in call.frames)
-            calls.append(call._replace(frames=frames, seq=numbers[index] if numbers else call.seq))
-    # The counter was read first, and the training thread may have gone on since.
-    history.issued[name] = max([history.issued[name], *(call.seq for call in calls)])
-    return calls
-
-
-def _since_last_restart(entries: list[Entry]) -> list[Entry]:
-    """A group that is destroyed and made again has the same name, and counts from one."""
-    numbers = [recorder.seq_of(entry) for entry in entries]
-    restarts = [index for index in range(1, len(numbers)) if numbers[index] < numbers[index - 1]]
-    return entries[max(restarts, default=0) :]
-
-
-def _gloo_numbers_are_skewed(entries: list[Entry], history: History) -> bool:
-    """gloo counts sends and receives without recording them, so that healthy ranks number one call differently."""
-    gloo = [entry for entry in entries if recorder.backend_of(entry) == "gloo"]
-    last = {recorder.group_of(entry): recorder.seq_of(entry) for entry in gloo}
-    counters = read_counters()
-    counted = {
-        name: max(counters.get(name, 0), last.get(name, 0)) for name, g in history.groups.items() if g.backend == "gloo"
-    }
-    return bool(gloo) and sum(counted.values()) != gloo[-1]["record_id"] + 1
+def _with_users_code(call: Collective) -> Collective:
+    return call._replace(frames=tuple(with_code(f) if stacks.is_user_file(f.file) else f for f in call.frames))
 
 
 def _unrecorded_call(top: FrameType | None, stack: Stack, history: History, recorded: bool) -> Collective | None:

@@ -19,6 +19,8 @@ from lit_gpuguard.system.procfs import Identity
 from lit_gpuguard.system.terminal import in_notebook
 
 WRAPPER_VARIABLE = "_GPUGUARD_RUN"
+WATCHER_VARIABLE = "_GPUGUARD_WATCHES_RUN"
+"""What the former is called in a sentinel, which is not one of the command's processes."""
 # With the rendezvous address, these tell apart the jobs, attempts and nodes that may share a machine.
 _NODE_VARIABLES = (
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "GROUP_RANK"),
@@ -92,6 +94,8 @@ def _has_stderr() -> bool:
 
 
 def _start_sentinel(key: str, listener: int) -> subprocess.Popen[bytes]:
+    environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
+    environment[WATCHER_VARIABLE] = environment.pop(WRAPPER_VARIABLE, "")
     return subprocess.Popen(
         [*python_running("lit_gpuguard.sentinel.main"), key, str(listener)],
         stdin=subprocess.DEVNULL,
@@ -99,6 +103,6 @@ def _start_sentinel(key: str, listener: int) -> subprocess.Popen[bytes]:
         stderr=None if _has_stderr() else subprocess.DEVNULL,
         pass_fds=[listener],
         cwd="/",  # or a script's own random.py would hide the standard library's
-        env={name: value for name, value in os.environ.items() if name not in (VARIABLE, WRAPPER_VARIABLE)},
+        env=environment,
         start_new_session=True,  # out of reach of Ctrl-C, Ctrl-Z, and a launcher's signal to a rank's group
     )

@@ -121,7 +121,7 @@ def _whereabouts(rank: Rank) -> tuple[str, Frame | None]:
         return place(frame), frame
     unfinished = next((call for call in rank.collectives if not call.finished), None)
     if unfinished and not activity and not stack:
-        return f"in {unfinished.op} of group {unfinished.group}", None
+        return f"in {unfinished.op}" + (f" of group {unfinished.group}" if unfinished.peer is None else ""), None
     return activity or (f"in {rank.hook}" if rank.hook and (rank.in_call or rank.failure) else ""), None
 
 
@@ -147,7 +147,7 @@ def _table(rows: list[Row]) -> list[str]:
         if row.code:
             lines.append(f"  {'':<{width}}    {row.code}")
     if hidden := rows[_MOST_ROWS:]:
-        lines.append(f"  {name_ranks(rank for row in hidden for rank in row.ranks)} are in {len(hidden)} other places.")
+        lines.append(f"  {name_ranks(rank for row in hidden for rank in row.ranks)}: elsewhere")
     return lines
 
 

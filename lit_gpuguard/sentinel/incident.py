@@ -55,7 +55,8 @@ class Incident:
         else:
             ending.mute(job)
             is_writing = ending.is_writing_checkpoint(job)
-            ended = f"{count(len(alive), 'rank')} and {count(len(ending.belongings(job)), 'worker')}"
+            workers = len(ending.belongings(job))
+            ended = count(len(alive), "rank") + (f" and {count(workers, 'worker')}" if workers else "")
             outcome = f"Ending {ended} once the checkpoint is written." if is_writing else f"Ended {ended}."
             self._deliver(f"\n{verdict.text}  {outcome} {verdict.where}\n", at_once=is_writing)
             if is_writing:

@@ -199,6 +199,7 @@ class Observer:
             pause=pauses[-1][0].label if pauses else None,
             overdue=next((f"expect_slow({p.label!r}) allows {duration(p.timeout_s or 0)}" for p in overdue), None),
             step_s=clocks.step_s,
+            silent_s=clocks.silent_s,
             quiet_s=clocks.quiet_s,
             idle_s=clocks.idle_s,
             waiting_s=clocks.waiting_s,

@@ -172,7 +172,7 @@ class Watch:
     def _answer_status_queries(self) -> None:
         while self._job.status_queries:
             client, query = self._job.status_queries.pop()
-            evidence = self._world.sample(Depth.FULL if query.stacks else Depth.BRIEF)
+            evidence = self._world.sample(Depth.FULL)
             client.send(messages.Status(describe_job(evidence, self._job.folder, self._job.paused, query.stacks)))
 
     def _current_incident(self, plan: Plan) -> Incident:

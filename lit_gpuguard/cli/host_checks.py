@@ -1,0 +1,102 @@
+"""The doctor's checks that need no GPU."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from lit_gpuguard import __version__
+from lit_gpuguard.gpu.presets import installed_version
+from lit_gpuguard.jit import cache, toolchain
+from lit_gpuguard.link import marks
+from lit_gpuguard.rank.native import let_trace
+from lit_gpuguard.sentinel.stack_readers import read_with_py_spy
+from lit_gpuguard.system.procfs import read
+
+SHARED_MEMORY = "/dev/shm"
+_PACKAGES = ("torch", "lightning", "pytorch-lightning", "nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
+
+
+class Level(str, Enum):
+    OK = "ok"
+    NOTE = "note"
+    PROBLEM = "problem"
+
+
+class Finding(NamedTuple):
+    level: Level
+    topic: str
+    text: str
+    fix: str | None = None
+
+
+def torch_cuda() -> str | None:
+    """The CUDA version that torch was built for, read without importing it, since that can hang with the driver."""
+    torch = importlib.util.find_spec("torch")
+    source = read(str(Path(torch.origin).with_name("version.py"))) if torch and torch.origin else ""
+    match = re.search(r"^cuda\b.*= '([\d.]+)'", source, re.MULTILINE)
+    return match[1] if match else None
+
+
+def versions() -> Iterator[Finding]:
+    found = [f"{name} {version}" for name in _PACKAGES if (version := installed_version(name))]
+    build = f"CUDA {torch_cuda()}" if torch_cuda() else "no CUDA"
+    text = f"gpuguard {__version__}, Python {platform.python_version()}, {', '.join(found)} ({build})"
+    yield Finding(Level.OK, "versions", text)
+
+
+def examine() -> Iterator[Finding]:
+    yield _shared_memory()
+    yield from _toolchain()
+    if remains := cache.find_remains():
+        listed = "\n".join(f"{found.kind}: {found.path}" for found in remains[:4])
+        yield Finding(Level.NOTE, "builds", listed, "Run `gpuguard clean --yes`. A stale lock hangs unguarded runs.")
+    else:
+        yield Finding(Level.OK, "builds", "no stale lock")
+    if leftovers := marks.leftovers():
+        yield Finding(Level.NOTE, "leftovers", marks.describe(leftovers), "Run `gpuguard clean --yes`.")
+    else:
+        yield Finding(Level.OK, "leftovers", "no process is left from an earlier run")
+    yield _stacks()
+
+
+def _shared_memory() -> Finding:
+    free = shutil.disk_usage(SHARED_MEMORY).free if os.access(SHARED_MEMORY, os.W_OK) else 0
+    level = Level.OK if free >= 1 << 30 else Level.NOTE if free >= 32 << 20 else Level.PROBLEM
+    fix = "NCCL and loader workers need room there. Enlarge it, as with `docker run --shm-size=8g`."
+    return Finding(level, SHARED_MEMORY, f"{free >> 20} MiB free and writable", None if level is Level.OK else fix)
+
+
+def _toolchain() -> Iterator[Finding]:
+    lacks, nvcc = toolchain.lacks_for_cpp(), toolchain.find_nvcc()
+    if nvcc is None:
+        lacks.append(toolchain.lack_of_nvcc(torch_cuda()))
+    elif torch_cuda() and (mismatch := toolchain.cuda_mismatch(nvcc, torch_cuda())):
+        lacks.append(mismatch)
+    for lack in lacks:
+        yield Finding(Level.NOTE, "toolchain", f"{lack.what}, which matters only for JIT extensions", f"{lack.fix}.")
+    if nvcc and not lacks:
+        yield Finding(Level.OK, "toolchain", f"ninja, a C++ compiler and nvcc {toolchain.nvcc_version(nvcc)}")
+
+
+def _stacks() -> Finding:
+    command = [sys.executable, "-c", "print(flush=True); input()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, preexec_fn=functools.partial(let_trace, os.getpid())) as child:  # type: ignore[call-overload]
+        child.stdout.readline()
+        threads = read_with_py_spy(child.pid)
+        child.kill()
+    if threads:
+        return Finding(Level.OK, "stacks", "py-spy can read a rank")
+    text = "py-spy cannot read a rank. Verdicts still have stacks; notices lack those of a rank that holds the GIL"
+    return Finding(Level.NOTE, "stacks", text, "Install py-spy, and allow ptrace (docker run --cap-add=SYS_PTRACE).")

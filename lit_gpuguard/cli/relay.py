@@ -1,0 +1,57 @@
+"""Passing signals on to the command of ``gpuguard run``, exactly once.
+
+The command shares the wrapper's process group, so that the terminal and job control work. It gets Ctrl-C, or a
+scheduler's signal to the whole job, by itself, and a second copy would interrupt its clean-up. A witness process in
+the same group tells the two cases apart: a signal that it did not get was meant for the wrapper alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+
+_RELAYED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_SKEW_S = 0.1
+
+
+class Relay:
+    def __enter__(self) -> Relay:
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
+        self._line, witness_end = socket.socketpair()
+        self._witness = os.fork()
+        if self._witness == 0:
+            self._line.close()
+            _bear_witness(witness_end)
+        witness_end.close()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Signals stay blocked, since the wrapper is about to exit with the command's status."""
+        self._line.close()
+        os.waitpid(self._witness, 0)
+
+    def restore_mask(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def forward(self, child: subprocess.Popen[bytes], timeout_s: float) -> None:
+        """Wait for one signal, or for the child's exit."""
+        caught = signal.sigtimedwait({*_RELAYED, signal.SIGCHLD}, timeout_s)
+        if caught and caught.si_signo in _RELAYED and not self._reached_the_group(caught.si_signo):
+            child.send_signal(caught.si_signo)
+
+    def _reached_the_group(self, signum: int) -> bool:
+        with contextlib.suppress(OSError):
+            self._line.send(bytes([signum]))
+            return self._line.recv(1) == b"\1"
+        return False
+
+
+def _bear_witness(line: socket.socket) -> None:
+    try:
+        while asked := line.recv(1):
+            line.send(bytes([signal.sigtimedwait({asked[0]}, _SKEW_S) is not None]))
+    finally:
+        os._exit(0)

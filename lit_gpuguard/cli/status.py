@@ -1,0 +1,62 @@
+"""``gpuguard status``"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from lit_gpuguard.cli import add_json_option
+from lit_gpuguard.diagnosis.evidence import Rank
+from lit_gpuguard.diagnosis.words import count, duration, ranks_do
+from lit_gpuguard.link import channel, messages
+from lit_gpuguard.report import text
+from lit_gpuguard.system import codec
+
+_ANSWER_WITHIN_S = 20.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--stacks", action="store_true", help="also take every rank's stacks; this harms nothing")
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    jobs = list(filter(None, (_ask(key, arguments.stacks) for key in channel.running_jobs())))
+    if arguments.json:
+        print(json.dumps({"jobs": jobs}))
+    else:
+        print(
+            text.harmless("\n\n".join(_render(job, arguments.stacks) for job in jobs)) or "No guarded job is running."
+        )
+    return 0
+
+
+def _ask(key: str, with_stacks: bool) -> dict[str, Any] | None:
+    """``None`` if the job has just ended, or its sentinel is stopped."""
+    if (sentinel := channel.connect(key)) is None:
+        return None
+    with sentinel.socket:
+        try:
+            sentinel.send(messages.StatusQuery(with_stacks))
+            answer = sentinel.first_message(_ANSWER_WITHIN_S)
+        except EOFError:
+            return None
+    return answer.job if isinstance(answer, messages.Status) else None
+
+
+def _render(job: dict[str, Any], with_stacks: bool) -> str:
+    ranks = [codec.decode(Rank, rank) for rank in job["ranks"]]
+    table = [("rank", "pid", "hook", "step", "no progress for", "state", "GPU")]
+    for rank, listed in zip(ranks, job["ranks"]):
+        load = f", {rank.gpu['utilisation']}% busy" if rank.gpu.get("utilisation") is not None else ""
+        cells = (rank.rank, rank.pid, rank.hook, rank.step, duration(rank.silent_s), listed["state"])
+        table.append((*("-" if cell is None else str(cell) for cell in cells), f"{rank.device or '-'}{load}"))  # type: ignore[arg-type]
+    widths = [max(map(len, column)) for column in zip(*table)]
+    lines = [f"Job in {job['folder']}, {count(len(ranks), 'rank')}"]
+    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    if awaited := job["keeps_others_waiting"]:
+        lines.append(f"  {ranks_do(awaited, 'keeps', 'keep')} the others waiting.")
+    if job["paused"]:
+        lines.append(f"  The clocks are stopped for: {job['paused']}.")
+    return "\n".join(lines + [f"\n{text.render_dump(rank).rstrip()}" for rank in ranks if with_stacks])

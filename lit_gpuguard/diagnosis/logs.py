@@ -1,0 +1,243 @@
+"""The verdict on a run that had no guard, from what its log shows."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lit_gpuguard.diagnosis import departures, stacks
+from lit_gpuguard.diagnosis.divergence import Side, explain_sides
+from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Evidence, Exit, Failure, Frame, Rank, Thread
+from lit_gpuguard.diagnosis.signatures import is_echo, recognise
+from lit_gpuguard.diagnosis.stalls import TRANSPORT_ADVICE
+from lit_gpuguard.diagnosis.verdict import Cause, Verdict
+from lit_gpuguard.diagnosis.words import name_ranks, ranks_do
+
+
+class Stage(NamedTuple):
+    sign: str
+    name: str
+    usual_stall: str
+
+
+_MISMATCH = "a collective that only some ranks call, ranks with different numbers of batches, or a stuck loader worker"
+STAGES = (
+    Stage("", "no stage of Lightning's", "a stale build lock, or a download"),
+    Stage("setting up pytorch plugin", "the build of an extension", "a stale build lock, unless a compiler still runs"),
+    Stage("gpu available:", "the Trainer's creation", "a stale build lock, or a script that never calls fit"),
+    Stage(
+        "initializing distributed", "the rendezvous", "a rank that never starts, a taken port, or SLURM's task count"
+    ),
+    Stage("all distributed processes", "the first collective", "a broken peer-to-peer path, or a slow setup()"),
+    Stage("cuda_visible_devices: [", "the model's setup", "a broken peer-to-peer path, or one rank in on_fit_start"),
+    Stage(
+        "trainable params", "on_fit_start", "one rank that waits for a lock or a child process while the others wait"
+    ),
+    Stage("sanity checking", "the sanity check", "a stale build lock, a stuck loader worker, or sync_dist on one rank"),
+    Stage("epoch ", "training", _MISMATCH),
+    Stage("`trainer.fit` stopped", "the end of fit", "a collective or a checkpoint that only rank 0 calls"),
+    Stage("testing dataloader", "testing", "a metric that only some ranks compute, or a long export"),
+)
+_RERUN = "Run it again under `gpuguard run -- ...`, which names the rank and the line."
+_SIGNALS = {"killed": "SIGKILL", "out of memory": "SIGKILL", "segmentation fault": "SIGSEGV", "aborted": "SIGABRT"}
+_SIGNALS |= {"bus error": "SIGBUS", "illegal instruction": "SIGILL"}
+
+
+@dataclass(eq=False)
+class LoggedError:
+    """A traceback, or a known message that stands alone and has no type."""
+
+    rank: int | None
+    type: str = ""
+    message: str = ""
+    frames: list[Frame] = field(default_factory=list)
+    quote: str = ""
+    is_crash: bool = False
+    stage: int = 0
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.type, self.message)))
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.type or "an error", self.message, tuple(self.frames), call=1, uncaught=True)
+
+
+class Death(NamedTuple):
+    """What a launcher said of the first rank to fail."""
+
+    rank: int
+    how: str
+    quote: str
+
+    @property
+    def exit(self) -> Exit:
+        if self.how.isdigit():
+            return Exit(status=int(self.how))
+        names = {f"-{known.value}": known.name for known in signal.Signals} | _SIGNALS
+        return Exit(signal=names.get(self.how.lower(), self.how.upper()), out_of_memory="memory" in self.how.lower())
+
+
+class Timeout(NamedTuple):
+    seq: int
+    op: str
+    elements: str
+    quote: str
+
+
+@dataclass
+class LogFacts:
+    errors: list[LoggedError] = field(default_factory=list)
+    death: Death | None = None
+    timeouts: dict[int, Timeout] = field(default_factory=dict)
+    """NCCL's, by rank."""
+    joined: set[int] = field(default_factory=set)
+    world_size: int | None = None
+    stage: int = 0
+    ends_with_resource_tracker: bool = False
+
+
+def diagnose_log(facts: LogFacts) -> tuple[Verdict, Evidence, list[str]]:
+    """Also returns the lines to quote."""
+    verdict, quotes = _first_error(facts) or _death(facts) or _interrupt(facts) or _timeouts(facts) or _no_error(facts)
+    if facts.ends_with_resource_tracker:
+        verdict.details.append("The resource_tracker warning is not the cause. It follows whenever a job is killed.")
+    failures = {
+        error.rank: error.failure for error in reversed(facts.errors) if error.rank is not None and error.frames
+    }
+    ranks = {number: Rank(rank=number, failure=failure) for number, failure in failures.items()}
+    if facts.death:
+        ranks.setdefault(facts.death.rank, Rank(rank=facts.death.rank)).exit = facts.death.exit
+    return verdict, Evidence([ranks[number] for number in sorted(ranks)]), [quote for quote in quotes if quote][:4]
+
+
+Found = tuple[Verdict, list[str]]
+
+
+def _first_error(facts: LogFacts) -> Found | None:
+    real = [e for e in facts.errors if not (is_echo(str(e)) or e.is_crash or e.type == "KeyboardInterrupt")]
+    # An error that names no rank, and that the run got past, was handled. A warning about a lock yields to any error.
+    fatal = [error for error in real if error.rank is not None or error.stage == facts.stage]
+    fatal = fatal or [error for error in real if "toolkit" in error.message]
+    toolkit = [error for error in real if not error.type and "toolkit" in error.message and fatal]
+    ordered = sorted(toolkit + fatal, key=lambda error: not error.type and "lock" in error.message.lower())
+    if not ordered:
+        return None
+    first = ordered[0]
+    if not first.type:  # the same message again, with its traceback, tells more
+        first = next((e for e in fatal if e.type and recognise(str(e)) == recognise(first.message)), first)
+    return _explain_error(first, fatal, facts), [first.quote]
+
+
+def _explain_error(first: LoggedError, errors: list[LoggedError], facts: LogFacts) -> Verdict:
+    known, location = recognise(str(first)), stacks.user_frame(tuple(first.frames))
+    if known and known.cause is Cause.COLLECTIVE_MISMATCH:  # the rank that reports one is often its victim
+        return Verdict(known.cause, [], "The ranks disagreed about a collective.", [known.advice], location)
+    is_alone = (facts.world_size or 1) == 1 and all(error.rank is None for error in facts.errors)
+    rank = first.rank if first.rank is not None else facts.death.rank if facts.death else 0 if is_alone else None
+    if known and not first.type:
+        who = ranks_do([rank], "failed") if rank is not None else "The run failed"
+        return Verdict(known.cause, [] if rank is None else [rank], f"{who}: {first.message[:300]}", [known.advice])
+    others = {e.rank: e.failure for e in reversed(errors) if e.type and e.rank not in (None, rank)}
+    ranks = [Rank(rank=rank or 0, failure=first.failure._replace(age_s=1.0))]
+    verdict = departures.explain_exception(
+        ranks + [Rank(rank=n or 0, failure=f) for n, f in others.items() if rank is not None]
+    )
+    if rank is None:
+        verdict.culprit_ranks, verdict.summary = (
+            [],
+            verdict.summary.replace("Rank 0", "A rank that the log does not name", 1),
+        )
+    return verdict
+
+
+def _death(facts: LogFacts) -> Found | None:
+    death, crash = facts.death, next((error for error in facts.errors if error.is_crash), None)
+    suffered = set(facts.timeouts) | {error.rank for error in facts.errors if is_echo(str(error))}
+    if (death is None and crash is None) or (death and death.rank in suffered) or (facts.timeouts and not death):
+        return None
+    exit = death.exit if death else Exit(signal=_SIGNALS.get(crash.type.lower() if crash else "", "a fatal signal"))
+    number = death.rank if death else crash.rank if crash else None
+    threads = [Thread("crashed", tuple(crash.frames), main=True)] if crash else []
+    rank = Rank(rank=number or 0, exit=exit, threads=threads)
+    verdict = departures.explain_kill([rank]) if exit.signal else departures.explain_exit([rank], Evidence([rank]))
+    if number is None and (facts.world_size or 1) > 1:
+        verdict.culprit_ranks, verdict.summary = (
+            [],
+            verdict.summary.replace("Rank 0", "A rank that the log does not name", 1),
+        )
+    return verdict, [crash.quote if crash else "", death.quote if death else ""]
+
+
+def _interrupt(facts: LogFacts) -> Found | None:
+    """Ctrl-C on a hung run shows where it stood."""
+    for error in (error for error in facts.errors if error.type == "KeyboardInterrupt"):
+        stack, ranks = tuple(error.frames), [] if error.rank is None else [error.rank]
+        if stacks.waits_for_build_lock(stack):
+            advice = "`gpuguard clean` lists stale locks. guard_jit() or `gpuguard run` prevents them."
+            summary = "The run was interrupted while it waited for the lock of an extension build."
+            return Verdict(Cause.JIT_LOCK, ranks, summary, [advice], stacks.user_frame(stack)), [error.quote]
+        if stacks.waits_for_loader(stack):
+            summary = "The run was interrupted while it waited for a loader worker."
+            return Verdict(Cause.DATALOADER_STALLED, ranks, summary, ["Try num_workers=0.", _RERUN]), [error.quote]
+    return None
+
+
+def _timeouts(facts: LogFacts) -> Found | None:
+    """A rank that reports a timeout is a victim. One that reports none may only have been killed before it could."""
+    echoes = [error for error in facts.errors if is_echo(str(error))]
+    if not echoes and not facts.timeouts:
+        return None
+    quotes = [timeout.quote for timeout in facts.timeouts.values()] or [error.quote for error in echoes]
+    if any(stacks.in_rendezvous(tuple(e.frames)) or re.search("clients|initializing", str(e)) for e in echoes):
+        summary = f"{ranks_do(missing, 'never joined')}." if (missing := _missing(facts)) else "Not every rank joined."
+        advice = "Check that the launcher starts devices x num_nodes processes, and that all reach MASTER_ADDR."
+        return Verdict(Cause.RENDEZVOUS_INCOMPLETE, missing, summary, [advice]), quotes[:1]
+    calls = _timed_out_calls(facts, echoes)
+    sides: dict[object, list[int]] = defaultdict(list)
+    for rank, call in sorted(calls.items()):
+        sides[call.op, call.size_bytes].append(rank)
+    all_waited = len(calls) == facts.world_size and len({call.seq for call in calls.values()}) == 1
+    if all_waited and len(sides) > 1:
+        return explain_sides([Side(ranks, calls[ranks[0]]) for ranks in sides.values()]), quotes
+    if all_waited and facts.timeouts:
+        summary = "Every rank timed out in the same collective."
+        return Verdict(Cause.TRANSPORT_STALLED, [], summary, [TRANSPORT_ADVICE]), quotes[:1]
+    victims = set(facts.timeouts) | {error.rank for error in echoes if error.rank is not None}
+    summary = f"{ranks_do(victims, 'lost') if victims else 'A rank lost'} a peer or timed out, which is only a symptom."
+    if victims and (silent := set(range(facts.world_size or 0)) - victims):
+        summary += f" The log has no such error from {name_ranks(silent)}: look there first."
+    return Verdict(Cause.UNKNOWN, [], summary, [_RERUN], details=[f"Usual causes: {_MISMATCH}."]), quotes[:2]
+
+
+def _timed_out_calls(facts: LogFacts, echoes: list[LoggedError]) -> dict[int, Collective]:
+    if facts.timeouts:
+        return {
+            rank: Collective(
+                "0", t.seq, t.op, size_bytes=int(t.elements) if t.op == "allreduce" and t.elements else None
+            )
+            for rank, t in facts.timeouts.items()
+        }
+    if not any("timed out" in error.message.lower() for error in echoes):
+        return {}
+    places = {e.rank: tuple(e.frames) for e in reversed(echoes) if e.rank is not None and e.frames}
+    return {rank: Collective("0", UNNUMBERED, stacks.operation(stack), frames=stack) for rank, stack in places.items()}
+
+
+def _no_error(facts: LogFacts) -> Found:
+    stage = STAGES[facts.stage]
+    details = [f"What commonly stalls there: {stage.usual_stall}."]
+    if stage.name == "the rendezvous" and (missing := _missing(facts)):
+        details.append(f"This log has no MEMBER line from {name_ranks(missing)}.")
+    details += [
+        f"The run went on after: {error.quote}" for error in facts.errors[:1] if error.type != "KeyboardInterrupt"
+    ]
+    summary = f"The log shows no error that ended the run. The furthest that it came is {stage.name}."
+    return Verdict(Cause.UNKNOWN, [], summary, [_RERUN], details=details), []
+
+
+def _missing(facts: LogFacts) -> list[int]:
+    return sorted(set(range(facts.world_size or 0)) - facts.joined) if facts.joined else []

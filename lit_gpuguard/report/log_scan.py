@@ -1,0 +1,217 @@
+"""Picking out of a log what a verdict can rest on: tracebacks, deaths, known messages, and how far the run came."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from lit_gpuguard.diagnosis.evidence import Frame
+from lit_gpuguard.diagnosis.logs import STAGES, Death, LogFacts, LoggedError, Timeout
+from lit_gpuguard.diagnosis.signatures import is_echo, recognise
+
+_MOST_KEPT = 2048
+_DEEPEST = 200
+_LONGEST_KEPT_LINE = 1000
+_MESSAGE_LINES = 30
+# A piece of the log with none of these is skipped whole. Each signature holds one, or comes inside a traceback.
+_KEYWORDS = (
+    *("traceback", "error", "exitcode", "terminated", "killed", "member:", "processes", "timeout", "timed out"),
+    *("lock", "egl", "opengl", "toolkit", "nccl warn", "duplicate gpu", "resource_tracker", "what()", "process-"),
+    *("root cause", "file_baton", "by peer", "segmentation", "already in use", "mismatch", "shared memory"),
+)
+_HAS_KEYWORD = re.compile("|".join(map(re.escape, _KEYWORDS)))
+_RANK_PREFIX = re.compile(r"\[(?:rank|default)(\d+)\]:", re.IGNORECASE)
+_LAUNCHER_PREFIX = re.compile(r"^\s*(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?\s)?(?:\s*(\d+): )?")
+_FRAME = re.compile(r'File "(.+?)", line (\d+)(?:,? in (.+))?', re.IGNORECASE)
+_EXCEPTION = re.compile(r"(?:\w+\.)*([A-Z]\w*)(?::\s*(.*)|$)")
+_EXCEPTION_NAME = re.compile(r"(error|exception|interrupt|exit)$", re.IGNORECASE)
+_WRAPPERS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError", "SignalException")
+_DEATHS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"\[rank: (?P<rank>\d+)\] Child process with PID \d+ terminated with code (?P<how>-?\d+)",
+        r"failed \(exitcode: (?P<how>-?\d+)\) local_rank: (?P<rank>\d+)",
+        r"process (?P<rank>\d+) terminated with (?:signal|exit code) (?P<how>\w+)",
+        r"srun: error: \S+ task (?P<rank>\d+): (?P<how>Killed|Segmentation fault|Aborted|Out Of Memory)",
+    )
+]
+
+
+@dataclass
+class _Stream:
+    """One rank's lines, or the lines that name no rank."""
+
+    open_error: LoggedError | None = None
+    wants_code: bool = False
+    last_error: LoggedError | None = None
+    message_lines_left: int = 0
+    is_chained: bool = False
+    is_ignored: bool = False
+    announced_ranks: list[int] = field(default_factory=list)
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._facts = LogFacts()
+        self._streams: dict[int | None, _Stream] = {}
+        self._root_cause: list[str] | None = None
+
+    def feed(self, piece: str) -> None:
+        lowered = piece.lower()
+        if self._is_in_the_middle() or any(word in lowered for word in _KEYWORDS):
+            for line in piece.split("\n"):
+                self._read_line(line)
+        else:
+            self._note_stage(lowered)
+
+    def finish(self) -> LogFacts:
+        for stream in self._streams.values():
+            if (error := stream.open_error) and error.frames:
+                error.type = error.type or "an exception whose message is cut off"
+                self._keep(error, stream)
+        return self._facts
+
+    def _is_in_the_middle(self) -> bool:
+        streams = self._streams.values()
+        return self._root_cause is not None or any(s.open_error or s.message_lines_left for s in streams)
+
+    def _read_line(self, line: str) -> None:
+        lowered = line.lower()
+        self._note_stage(lowered)
+        if not (self._is_in_the_middle() or _HAS_KEYWORD.search(lowered) or "exception" in lowered):
+            return
+        prefix = _LAUNCHER_PREFIX.match(line)
+        assert prefix is not None
+        unmarked, *marked = _RANK_PREFIX.split(line[prefix.end() :])  # ranks write into one another's lines
+        parts = [(prefix[1], unmarked), *zip(marked[::2], marked[1::2])]
+        for rank, text in parts:
+            if text := text.strip()[:_LONGEST_KEPT_LINE]:
+                self._read(int(rank) if rank else None, text)
+
+    def _read(self, rank: int | None, text: str) -> None:
+        if rank not in self._streams and len(self._streams) >= _MOST_KEPT:
+            return
+        stream, lowered = self._streams.setdefault(rank, _Stream()), text.lower()
+        if "traceback (most recent call last)" in lowered or "fatal python error:" in lowered:
+            self._open(stream, rank, text)
+        elif stream.open_error and self._continue(stream, stream.open_error, text):
+            return
+        elif not self._read_header(stream, text) and not self._read_launcher(text):
+            self._read_message(stream, rank, text)
+
+    def _open(self, stream: _Stream, rank: int | None, text: str) -> None:
+        if stream.open_error and stream.open_error.is_crash:
+            self._keep(stream.open_error, stream)
+        stream.is_chained |= text.lower().startswith("original traceback")
+        if rank is None and stream.is_chained and stream.last_error:
+            rank = stream.last_error.rank
+        elif rank is None and stream.announced_ranks:
+            rank = stream.announced_ranks.pop(0)
+        stream.open_error = LoggedError(rank, stage=self._facts.stage)
+        stream.wants_code, stream.message_lines_left = False, 0
+        if crash := re.search(r"fatal python error: (.*)", text, re.IGNORECASE):
+            stream.open_error.type, stream.open_error.is_crash, stream.open_error.quote = crash[1], True, text
+
+    def _continue(self, stream: _Stream, error: LoggedError, text: str) -> bool:
+        """Return whether the line belongs to the traceback. Indentation may be lost, so it is not relied on."""
+        if frame := _FRAME.search(text):
+            error.frames.insert(
+                len(error.frames) if error.is_crash else 0, Frame(frame[1], int(frame[2]), frame[3] or "")
+            )
+            del error.frames[_DEEPEST:]
+            stream.wants_code = True
+            return True
+        if error.is_crash:
+            if text.lower().startswith("current thread"):
+                error.frames.clear()
+                error.message = "current"
+            elif not text.lower().startswith("thread 0x") or error.message:
+                self._keep(error, stream)
+                return False
+            return True
+        raised = _EXCEPTION.match(text)
+        if raised and (_EXCEPTION_NAME.search(raised[1]) or (not stream.wants_code and _looks_like_a_class(text))):
+            error.type, error.message, error.quote = raised[1], raised[2] or "", text
+            self._keep(error, stream)
+            stream.message_lines_left = _MESSAGE_LINES
+            return error.type not in _WRAPPERS
+        if stream.wants_code:
+            error.frames[0], stream.wants_code = error.frames[0]._replace(code=text), False
+            return True
+        return not text.strip("^~ ")
+
+    def _keep(self, error: LoggedError, stream: _Stream) -> None:
+        errors, earlier = self._facts.errors, stream.last_error
+        if stream.is_chained and earlier in errors and not is_echo(str(error)) and error.type not in _WRAPPERS:
+            errors[errors.index(earlier)] = error
+        elif not stream.is_ignored and error.type not in _WRAPPERS:
+            self._add(error)
+        stream.open_error, stream.last_error, stream.is_chained, stream.is_ignored = None, error, False, False
+
+    def _add(self, error: LoggedError) -> None:
+        """When full, room is still kept for what is not an echo."""
+        if len(self._facts.errors) < (_MOST_KEPT if is_echo(str(error)) else 2 * _MOST_KEPT):
+            self._facts.errors.append(error)
+
+    def _read_header(self, stream: _Stream, text: str) -> bool:
+        """A line that says what the next traceback is."""
+        if re.match(r"During handling of the above|The above exception was the direct", text, re.IGNORECASE):
+            stream.is_chained = True
+        elif re.match(r"Exception ignored |--- Logging error", text, re.IGNORECASE):
+            stream.is_ignored = True
+        elif child := re.search(r"Process \w*Process-(\d+):$", text, re.IGNORECASE):
+            stream.announced_ranks = [*stream.announced_ranks[-8:], int(child[1]) - 1]
+        elif child := re.search(r"-- Process (\d+) terminated with the following error", text, re.IGNORECASE):
+            stream.announced_ranks = [int(child[1])]
+        else:
+            return False
+        stream.message_lines_left = 0
+        return True
+
+    def _read_launcher(self, text: str) -> bool:
+        facts, lowered = self._facts, text.lower()
+        if "root cause (first observed failure)" in lowered:
+            self._root_cause = []
+        elif self._root_cause is not None:
+            self._root_cause.append(text)
+            # Unlike torchrun's earlier line, its summary has the global rank.
+            if found := re.search(r"\brank\s*: (\d+).*exitcode\s*: (-?\d+)", " ".join(self._root_cause), re.IGNORECASE):
+                facts.death = Death(int(found[1]), found[2], text)
+            self._root_cause = None if found or len(self._root_cause) > 8 else self._root_cause
+        elif death := next(filter(None, (pattern.search(text) for pattern in _DEATHS)), None):
+            facts.death = facts.death or Death(int(death["rank"]), death["how"], text)
+        elif members := re.findall(r"member: (\d{1,6})/(\d{1,6})", lowered):
+            facts.joined.update(int(member) - 1 for member, _ in members)
+            facts.world_size = int(members[0][1])
+        elif started := re.search(r"starting with (\d{1,6}) processes", lowered):
+            facts.world_size = int(started[1])
+        elif "resource_tracker" in lowered and "warning" in lowered:
+            facts.ends_with_resource_tracker = True
+        else:
+            return False
+        return True
+
+    def _read_message(self, stream: _Stream, rank: int | None, text: str) -> None:
+        facts, last = self._facts, stream.last_error
+        named = re.search(r"\[(?:PG .*?)?Rank (\d+)\]", text, re.IGNORECASE)
+        rank = int(named[1]) if named and rank is None else rank
+        work = re.search(r"collective operation timeout.*SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?", text, re.I)
+        if work and rank is not None and len(facts.timeouts) < _MOST_KEPT:
+            facts.timeouts.setdefault(rank, Timeout(int(work[1]), work[2].lower(), work[3] or "", text))
+        elif stream.message_lines_left and last:
+            last.message += f"\n{text}"
+            stream.message_lines_left -= 1
+        elif stream.open_error is None and (recognise(text) or is_echo(text)):
+            self._add(LoggedError(rank, message=text, quote=text, stage=facts.stage))
+
+    def _note_stage(self, lowered: str) -> None:
+        for index in range(len(STAGES) - 1, self._facts.stage, -1):
+            if STAGES[index].sign in lowered:
+                self._facts.stage = index
+                return
+
+
+def _looks_like_a_class(text: str) -> bool:
+    """``pkg.Pruned: ...`` or ``StopIteration``, and not ``Training: 5%``."""
+    name = text.partition(":")[0]
+    return "." in name or (sum(map(str.isupper, name)) > 1 and not name.isupper())

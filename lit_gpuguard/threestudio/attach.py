@@ -1,0 +1,127 @@
+"""The two places where the guard attaches to ``launch.py``: its config class, and the Trainer that it makes.
+
+threestudio builds its system between the two, and that is where nvdiffrast compiles.
+"""
+
+import dataclasses
+import functools
+import os
+from typing import Any, Callable, Optional
+
+import pytorch_lightning as pl
+
+from lit_gpuguard.plugin.functions import apply_nccl_preset, guard_jit, prebuild
+from lit_gpuguard.plugin.strategy import REGISTERED
+from lit_gpuguard.pytorch_lightning import HangWatchdog, SafeDDP
+from lit_gpuguard.settings import Settings, is_disabled
+from lit_gpuguard.system.patching import wrap
+from lit_gpuguard.system.terminal import say
+from lit_gpuguard.threestudio.block import Block, read_block
+
+
+class _Launch:
+    """``geometry_convert_from`` parses an earlier stage's config too, so the first config wins."""
+
+    block: Optional[Block] = None
+    gpus = 1
+    has_trainer = False
+
+
+@functools.cache
+def install() -> None:
+    import threestudio.utils.config as config
+
+    config.ExperimentConfig = _accepting_our_block(config.ExperimentConfig)
+    wrap(pl.Trainer, "__init__", _init_trainer)
+
+
+def _accepting_our_block(stock: Any) -> type:
+    """A config with no entries gets no such field, so that its saved copy still loads without the plugin."""
+
+    @dataclasses.dataclass
+    class ExperimentConfig(stock):
+        def __new__(cls, *args: Any, **entries: Any) -> Any:
+            return object.__new__(ExperimentConfigWithBlock if "gpuguard" in entries else cls)
+
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if _Launch.block is None:
+                _start(self)
+
+    @dataclasses.dataclass
+    class ExperimentConfigWithBlock(ExperimentConfig):
+        gpuguard: Any = None
+
+    return ExperimentConfig
+
+
+def _start(config: Any) -> None:
+    block = _Launch.block = read_block(getattr(config, "gpuguard", None), config.system)
+    _Launch.gpus = config.n_gpus
+    block.enabled &= not is_disabled()
+    if not block.enabled:
+        return
+    block.settings["report_dir"] = Settings.resolve(**block.settings).report_dir or os.path.abspath(
+        os.path.join(config.trial_dir, "gpuguard")
+    )
+    guard_jit()
+    _watch_until_the_trainer(block)
+    prebuild(*block.prebuild)
+
+
+def _watch_until_the_trainer(block: Block) -> None:
+    """Until the rendezvous this process is watched as a job of its own, with none of the user's timeouts."""
+    from lit_gpuguard.link import marks
+    from lit_gpuguard.rank import helpers, jobs, life
+
+    if os.environ.get("LOCAL_RANK", "0") == "0" and (leftovers := marks.leftovers()):
+        say(f"{marks.describe(leftovers)}. They may hold GPUs or locks: `gpuguard clean --yes` ends them.")
+    chosen = Settings.resolve(**block.settings)
+    plan = jobs.make_plan(Settings(action=chosen.action, report_dir=chosen.report_dir), 1, None)
+    life.begin_call(
+        jobs.new_job(), plan, int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0), joined=True
+    )
+    helpers.follow_children()
+
+
+def _stop_watching_alone() -> None:
+    from lit_gpuguard.rank import life
+
+    if life.agent is not None and life.agent.state.call:
+        life.discharge()
+
+
+def _init_trainer(init: Callable[..., None], trainer: Any, /, *args: Any, **options: Any) -> None:
+    block = _Launch.block
+    if block is not None and not _Launch.has_trainer:
+        _Launch.has_trainer = True
+        options = _guarded(options, block) if block.enabled else _unguarded(options, block)
+        if block.enabled:
+            _stop_watching_alone()
+    init(trainer, *args, **options)
+
+
+def _guarded(options: dict[str, Any], block: Block) -> dict[str, Any]:
+    strategy = options.get("strategy") or "auto"
+    is_ours = strategy == "auto" or strategy in REGISTERED
+    if is_ours and _Launch.gpus * int(options.get("num_nodes", 1)) > 1:
+        return options | {"strategy": SafeDDP(**block.settings, **(REGISTERED.get(strategy, {}) | block.ddp_options))}
+    if not is_ours and block.ddp_options:
+        say(f"trainer.strategy is {strategy}, so these entries of gpuguard are unused: {', '.join(block.ddp_options)}.")
+    if not is_ours and (preset := Settings.resolve(**block.settings).nccl):
+        apply_nccl_preset(preset)
+    watchdog = HangWatchdog(**{k: v for k, v in block.settings.items() if k not in ("startup_timeout", "nccl")})
+    return options | {
+        "strategy": "auto" if is_ours else strategy,
+        "callbacks": [watchdog, *(options.get("callbacks") or ())],
+    }
+
+
+def _unguarded(options: dict[str, Any], block: Block) -> dict[str, Any]:
+    """Stock DDP, still with the options that the training needs."""
+    strategy = options.get("strategy") or "auto"
+    if strategy != "auto" and strategy not in REGISTERED:
+        return options
+    ddp_options = REGISTERED.get(strategy, {}) | block.ddp_options
+    is_needed = ddp_options and _Launch.gpus * int(options.get("num_nodes", 1)) > 1
+    return options | {"strategy": pl.strategies.DDPStrategy(**ddp_options) if is_needed else "auto"}

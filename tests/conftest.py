@@ -1,0 +1,64 @@
+import functools
+import importlib.metadata
+import os
+import shutil
+import subprocess
+
+import pytest
+from harness import Lab, Zygote, base_environment
+
+TORCH = tuple(int(part) for part in importlib.metadata.version("torch").split(".")[:2])
+
+
+@pytest.fixture(scope="session")
+def get_zygote():
+    started = functools.cache(lambda: Zygote(base_environment()))
+    yield started
+    if started.cache_info().currsize:
+        started().stop()
+
+
+@pytest.fixture
+def lab(tmp_path, get_zygote):
+    lab = Lab(tmp_path.resolve(), get_zygote)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture(scope="session")
+def stock_weights(tmp_path_factory, get_zygote):
+    """What stock DDP trains to, given the options of ``programs/train.py``."""
+    known = {}
+
+    def train(**options):
+        if repr(options) not in known:
+            lab = Lab(tmp_path_factory.mktemp("stock").resolve(), get_zygote)
+            job = lab.train(guard=None, **options).wait()
+            assert job.status == 0 and lab.weights(), job.output
+            known[repr(options)] = lab.weights()
+        return known[repr(options)]
+
+    return train
+
+
+@pytest.fixture
+def clean_environment(monkeypatch):
+    """For tests in this process, of code that reads and writes ``os.environ``."""
+    monkeypatch.setattr(os, "environ", base_environment())
+    return os.environ
+
+
+@functools.cache
+def count_gpus():
+    if not shutil.which("nvidia-smi"):
+        return 0
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.count("GPU ")
+
+
+def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("gpu")) and count_gpus() < (needed := mark.kwargs.get("count", 1)):
+        pytest.skip(f"needs {needed} NVIDIA GPUs")
+    if item.get_closest_marker("recorder") and TORCH < (2, 8):
+        pytest.skip("needs a flight recorder for gloo, which came with torch 2.8")
+    if item.get_closest_marker("root") and os.geteuid() != 0:
+        pytest.skip("needs root")

@@ -1,0 +1,228 @@
+"""Starting real jobs, and checking what they leave."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+PROGRAMS = ROOT / "tests" / "programs"
+TRAIN = PROGRAMS / "train.py"
+PATIENCE_S = 150
+GPUGUARD = [sys.executable, "-m", "lit_gpuguard"]
+IMPATIENT = {
+    "diagnosis.policy.NOTICE_AFTER_S": 1.5,
+    "diagnosis.policy.IDLE_CULPRIT_S": 2.5,
+    "diagnosis.policy.ALL_IDLE_S": 2.5,
+}
+"""The default policy, with its minutes shrunk to seconds."""
+_FOREIGN = re.compile(r"_?GPUGUARD_|SLURM_|(TORCH_)?NCCL_|MASTER_|CUDA_VISIBLE|MAX_JOBS|(LOCAL_)?RANK$|PYTEST_")
+
+
+def wait_for(condition, what="a condition", timeout_s=PATIENCE_S):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.02)
+    return value
+
+
+_ports = iter(range(20000 + os.getpid() % 60 * 200, 32000))
+
+
+def free_port():
+    """Below the range from which the kernel hands out ports, so that no other job's socket takes it meanwhile."""
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+
+
+def torchrun(ranks, *options, port=None):
+    address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *options]
+
+
+def line_of(marker, file=PROGRAMS / "faults.py"):
+    """The line that ends with the comment ``# <marker>``."""
+    lines = Path(file).read_text().splitlines()
+    (number,) = [number for number, line in enumerate(lines, 1) if line.endswith(f"# <{marker}>")]
+    return number
+
+
+class Zygote:
+    def __init__(self, environment):
+        command = [sys.executable, "-u", str(ROOT / "tests" / "zygote.py")]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment)
+
+    def start(self, **request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+
+    def stop(self):
+        self._process.stdin.close()
+        self._process.wait()
+
+
+def base_environment():
+    environment = {name: value for name, value in os.environ.items() if not _FOREIGN.match(name)}
+    return environment | {
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join([str(PROGRAMS / "site"), str(ROOT)]),
+        "PYTHONUNBUFFERED": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+class Job:
+    """A command in a session of its own. Its output goes to a file."""
+
+    def __init__(self, record, folder, process=None):
+        self._record, self.folder, self._process = record, folder, process
+        self.pid = process.pid if process else int(wait_for(lambda: self._read(".pid"), "the job's start"))
+
+    @property
+    def output(self):
+        return self._read(".log")
+
+    @property
+    def status(self):
+        if self._process:
+            return self._process.poll()
+        return int(status) if (status := self._read(".status")) else None
+
+    def wait(self):
+        wait_for(lambda: self.status is not None, lambda: f"the job's end. Its output:\n{self.output}")
+        return self
+
+    def wait_for_output(self, text, times=1):
+        wait_for(lambda: self.status is not None or self.output.count(text) >= times, lambda: self.output)
+        assert self.output.count(text) >= times, self.output
+        return self
+
+    def _read(self, suffix):
+        with contextlib.suppress(FileNotFoundError):
+            return Path(f"{self._record}{suffix}").read_text(errors="replace")
+        return ""
+
+
+class Lab:
+    """One test's folder, and the jobs that it starts there."""
+
+    def __init__(self, folder, get_zygote=None):
+        self.folder = folder
+        self._get_zygote = get_zygote
+        self._jobs = []
+        self.environment = base_environment() | {
+            "TEST_LAB": str(folder),
+            "TMPDIR": str(folder),
+            "XDG_CACHE_HOME": str(folder / "cache"),
+            "TORCH_EXTENSIONS_DIR": str(folder / "extensions"),
+        }
+
+    def start(self, *command, env=None, constants=None, stdin=os.devnull, cold=False):
+        """A command that begins with a script is forked from the zygote, unless it must be ``cold``."""
+        command = [str(word) for word in command]
+        record = self.folder / f".job{len(self._jobs)}"
+        environment = self.environment | {"MASTER_PORT": str(free_port())} | (env or {})
+        environment = {name: value for name, value in environment.items() if value is not None}
+        environment |= {"TEST_CONSTANTS": json.dumps(constants or {})}
+        process = None
+        if command[0].endswith(".py") and not cold and self._get_zygote:
+            request = {"folder": str(self.folder), "record": str(record), "stdin": str(stdin)}
+            self._get_zygote().start(argv=command, environment=environment, **request)
+        else:
+            with open(f"{record}.log", "ab") as log, open(stdin, "rb") as source:
+                process = subprocess.Popen(
+                    [sys.executable] * command[0].endswith(".py") + command,
+                    cwd=self.folder,
+                    env=environment,
+                    stdin=source,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        self._jobs.append(Job(record, self.folder, process))
+        return self._jobs[-1]
+
+    def run(self, *command, **options):
+        return self.start(*command, **options).wait()
+
+    def train(self, launcher=(), env=None, constants=None, stdin=os.devnull, cold=False, **options):
+        """Start ``programs/train.py``, which lists the options."""
+        return self.start(*launcher, TRAIN, json.dumps(options), env=env, constants=constants, stdin=stdin, cold=cold)
+
+    def script(self, source, name="script.py"):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(source)
+        return self.folder / name
+
+    def reports(self):
+        return [json.loads(file.read_text()) for file in sorted(self.folder.rglob("report.json"))]
+
+    def weights(self):
+        """What each rank that finished wrote."""
+        return [file.read_text() for file in sorted(self.folder.glob("weights*.txt"))]
+
+    def processes(self):
+        """Everything that this test's jobs started: it works in the test's folder, or has its variable."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                is_ours = process.cwd() == str(self.folder) or process.environ().get("TEST_LAB") == str(self.folder)
+                if is_ours and process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def sentinels(self):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                found += [process] * ("lit_gpuguard.sentinel" in " ".join(process.cmdline()))
+        return found
+
+    def assert_nothing_left(self):
+        wait_for(lambda: not self.processes(), lambda: f"the end of {self.processes()}\n{self._outputs()}", 30)
+
+    def assert_verdict(self, job, cause, ranks, marker=None):
+        """The job has failed, left nothing, and has one report, which is returned."""
+        assert job.wait().status != 0, job.output
+        self.assert_nothing_left()
+        assert len(self.reports()) == 1, job.output
+        (report,) = self.reports()
+        verdict = report["verdict"]
+        assert (verdict["cause"], verdict["culprit_ranks"]) == (cause, ranks), job.output
+        assert verdict["advice"] and f"Cause: {cause}." in job.output, job.output
+        if marker:
+            location = verdict["location"] or {"file": "", "line": 0}
+            assert (Path(location["file"]).name, location["line"]) == ("faults.py", line_of(marker)), job.output
+        return report
+
+    def assert_healthy(self, job):
+        assert job.wait().status == 0, job.output
+        self.assert_nothing_left()
+        assert not self.reports() and "Cause:" not in job.output and "unguarded" not in job.output, job.output
+
+    def close(self):
+        while processes := self.processes():
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.02)
+        for job in self._jobs:
+            job.wait()
+
+    def _outputs(self):
+        return "\n".join(job.output for job in self._jobs)
+
+
+def assert_verdict_is_last(job):
+    assert "Dumps: " in job.output.strip().splitlines()[-1], job.output

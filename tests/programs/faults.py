@@ -1,0 +1,249 @@
+"""Things for a rank to do at a chosen point. A comment like ``# <name>`` marks the line that a verdict must give."""
+
+import ctypes
+import http.server
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+
+import torch
+import torch.distributed as dist
+
+from lit_gpuguard import expect_slow
+
+LONG_S = 6
+"""Longer than any limit that a test sets."""
+
+
+# Faults
+
+
+def block(model):
+    lock = threading.Lock()
+    lock.acquire()
+    lock.acquire()  # <block>
+
+
+def hold_gil(model):
+    ctypes.PyDLL(None).sleep(1000)  # <hold_gil>
+
+
+def spin(model):
+    any(iter(bool, True))  # <spin>
+
+
+def spin_in_python(model):
+    while sum(range(1000)): pass  # noqa: E701  # fmt: skip  # <spin_in_python>
+
+
+def stop(model):
+    os.kill(os.getpid(), signal.SIGSTOP)  # <stop>
+
+
+def kill(model):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def terminate(model):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def segfault(model):
+    ctypes.string_at(0)  # <segfault>
+
+
+def throw(model):
+    raise ValueError("the mesh has no faces")  # <throw>
+
+
+def illegal_access(model):
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")  # <illegal_access>
+
+
+def exit_zero(model):
+    sys.exit(0)  # <exit_zero>
+
+
+def vanish(model):
+    os._exit(0)
+
+
+def eat_memory(model):
+    hoard = []
+    while True:
+        hoard.append(b"x" * (16 << 20))
+
+
+def log_synced(model):
+    model.log("extra", 1.0, sync_dist=True)  # <log_synced>
+
+
+def save_checkpoint(model):
+    model.trainer.save_checkpoint("alone.ckpt")  # <save_checkpoint>
+
+
+def compute_metric(model):
+    model.metric.update(torch.ones(1))
+    model.metric.compute()  # <compute_metric>
+
+
+def barrier(model):
+    dist.barrier()  # <barrier>
+
+
+def gather_object(model):
+    dist.all_gather_object([None] * dist.get_world_size(), "x")  # <gather_object>
+
+
+def reduce_few(model):
+    dist.all_reduce(torch.ones(4))  # <reduce_few>
+
+
+def reduce_many(model):
+    dist.all_reduce(torch.ones(1000))
+
+
+def receive_from_next(model):
+    dist.recv(torch.ones(1), (dist.get_rank() + 1) % dist.get_world_size())  # <receive_from_next>
+
+
+def make_groups(model):
+    model.pair, model.everyone = dist.new_group([0, 1]), dist.new_group()
+
+
+def reduce_in_other_group(model):
+    dist.all_reduce(torch.ones(1), group=model.everyone)  # <reduce_in_other_group>
+
+
+def should_stop(model):
+    model.trainer.should_stop = True
+
+
+def overstay(model):
+    with expect_slow("meshing", timeout=1):
+        time.sleep(1000)  # <overstay>
+
+
+def join_blocked_child(model):
+    child = multiprocessing.get_context("fork").Process(target=take_lock, name="encoder")
+    child.start()
+    child.join()  # <join_blocked_child>
+
+
+def take_lock():
+    import filelock
+
+    filelock.FileLock("model.lock").acquire()  # <take_lock>
+
+
+def start_helpers(model):
+    subprocess.Popen(["sleep", "1000"], start_new_session=True)
+    subprocess.run("sleep 1000 &", shell=True, start_new_session=True)  # an orphan from the start
+
+
+def save_slowly(model):
+    class Slow:
+        def __reduce__(self):
+            time.sleep(LONG_S)
+            return int, ()
+
+    torch.save({"slow": Slow()}, "slow.pt")
+    open("saved", "w").close()
+
+
+# Healthy lookalikes
+
+
+def compute(model):
+    deadline = time.monotonic() + LONG_S
+    while time.monotonic() < deadline:
+        sum(range(1000))
+
+
+def compute_in_child(model):
+    code = f"import time\nend = time.monotonic() + {LONG_S}\nwhile time.monotonic() < end: pass"
+    subprocess.run([sys.executable, "-c", code])
+
+
+def nap(model):
+    time.sleep(LONG_S)
+
+
+def doze(model):
+    time.sleep(3)
+
+
+@expect_slow("meshing")
+def nap_as_expected(model):
+    time.sleep(LONG_S)
+
+
+def read_slowly(model):
+    with open(__file__, "rb", buffering=0) as file:
+        for _ in range(10 * LONG_S):
+            file.read(1)
+            time.sleep(0.1)
+
+
+def download(model):
+    urllib.request.urlopen(os.environ["TEST_URL"]).read()
+
+
+def debug(model):
+    sys.stdin = open("commands")  # noqa: SIM115
+    breakpoint()
+
+
+def wait_for_file(model):
+    while not os.path.exists("go"):
+        time.sleep(0.05)  # <wait_for_file>
+
+
+def barrier_from_two_lines(model):
+    if dist.get_rank() == 0:
+        time.sleep(3)
+        dist.barrier()
+    else:
+        dist.barrier()
+
+
+def reduce_asynchronously(model):
+    """Each rank starts the two in another order, and rank 0 is late with its second."""
+    groups = [None, model.everyone] if dist.get_rank() else [model.everyone, None]
+    first = dist.all_reduce(torch.ones(1), group=groups[0], async_op=True)
+    time.sleep(0 if dist.get_rank() else 4)
+    dist.all_reduce(torch.ones(1), group=groups[1])
+    first.wait()
+
+
+def reduce_in_pair(model):
+    if dist.get_rank() < 2:
+        time.sleep(3 * dist.get_rank())
+        dist.all_reduce(torch.ones(3), group=model.pair)
+
+
+def send_late(model):
+    if dist.get_rank() == 0:
+        time.sleep(3)
+        dist.send(torch.ones(1), 1)
+    elif dist.get_rank() == 1:
+        dist.recv(torch.ones(1), 0)
+
+
+def send(model):
+    if dist.get_rank() < 2:
+        (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank())
+
+
+class Trickle(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        for _ in range(10 * LONG_S):
+            self.wfile.write(b"x" * 10)
+            time.sleep(0.1)
