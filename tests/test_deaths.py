@@ -64,7 +64,9 @@ def test_an_exception_before_the_rendezvous(lab):
 
 def test_an_exception_that_one_rank_handles_leaves_the_others_waiting(lab):
     planted = [["throw", "step", 1, 3], ["block", "handled", 1, None]]
-    lab.assert_verdict(lab.train(start="popen", ranks=2, story="handle", faults=planted), "rank_exception", [1], "throw")
+    lab.assert_verdict(
+        lab.train(start="popen", ranks=2, story="handle", faults=planted), "rank_exception", [1], "throw"
+    )
 
 
 def test_an_exception_in_a_loader_worker_is_its_ranks(lab):
@@ -100,7 +102,9 @@ def memory_cgroup(limit_bytes):
 @pytest.mark.root
 def test_the_out_of_memory_killer_is_named(lab):
     with memory_cgroup(1 << 30) as cgroup:
-        joining = lab.script(f"import os\nopen({str(cgroup / 'cgroup.procs')!r}, 'w').write(str(os.getpid()))", "join.py")
+        joining = lab.script(
+            f"import os\nopen({str(cgroup / 'cgroup.procs')!r}, 'w').write(str(os.getpid()))", "join.py"
+        )
         job = lab.train(faults=[["eat_memory", "step", 1, 3]], env={"TEST_STARTUP_FILE": str(joining)})
         report = lab.assert_verdict(job, "rank_killed", [1])
     assert "out-of-memory killer" in report["verdict"]["summary"]

@@ -147,7 +147,9 @@ def test_ways_to_train_with_one_slow_rank(lab, stock_weights, options):
 @pytest.mark.parametrize("launcher", ["torchrun", "spawn", "fork"])
 def test_every_launcher_through_every_call(lab, stock_weights, launcher):
     command, start = (torchrun(2), "popen") if launcher == "torchrun" else ((), launcher)
-    job = lab.train(command, start=start, ranks=2, story="fit" if launcher == "spawn" else "all", cold=launcher == "spawn")
+    job = lab.train(
+        command, start=start, ranks=2, story="fit" if launcher == "spawn" else "all", cold=launcher == "spawn"
+    )
     lab.assert_healthy(job)
     assert lab.weights() == stock_weights(ranks=2)
     assert job.output.count(f"gpuguard: on. Reports go to {lab.folder}/gpuguard/") == 1

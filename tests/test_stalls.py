@@ -76,7 +76,11 @@ def test_by_default_an_idle_rank_gets_a_notice_and_then_the_end(lab):
     lab.assert_verdict(job, "rank_stalled", [1], "block")
     assert "notice. Rank 1 has kept the others waiting" in job.output and "idle for" in job.output
     (folder,) = (lab.folder / "gpuguard").iterdir()
-    assert {file.name for file in folder.iterdir()} == {"report.json", "verdict.txt", *(f"rank{n}.txt" for n in range(3))}
+    assert {file.name for file in folder.iterdir()} == {
+        "report.json",
+        "verdict.txt",
+        *(f"rank{n}.txt" for n in range(3)),
+    }
 
 
 def test_by_default_a_job_that_is_all_idle_is_ended(lab):
@@ -96,7 +100,9 @@ def test_expect_slow_has_its_own_limit(lab):
 
 
 def test_a_child_that_waits_for_a_lock_is_shown_with_the_holder(lab):
-    code = "import filelock, time; lock = filelock.FileLock('model.lock'); lock.acquire(); print('held'); time.sleep(999)"
+    code = (
+        "import filelock, time; lock = filelock.FileLock('model.lock'); lock.acquire(); print('held'); time.sleep(999)"
+    )
     holder = lab.start(sys.executable, "-c", code).wait_for_output("held")
     job = lab.train(faults=[["join_blocked_child", "fit_start", 0, None]], constants=IMPATIENT).wait()
     assert f"faults.py:{line_of('take_lock')}" in job.output

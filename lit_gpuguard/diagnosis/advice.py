@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+
 from lit_gpuguard.diagnosis.evidence import Collective
-from lit_gpuguard.diagnosis.stacks import has_frame
+from lit_gpuguard.diagnosis.stacks import has_frame, is_user_file
 
 # (end of a file name, function) on the call's stack, and the fix. The first row that matches wins.
 _BY_CALLER = (
@@ -47,8 +49,10 @@ _BY_CALLER = (
 
 
 def advise_on_call(call: Collective, same_operation: bool) -> list[str]:
+    # What called the user's code says nothing: all of training_step runs inside DDP's forward.
+    called_by_user = tuple(itertools.takewhile(lambda frame: not is_user_file(frame.file), call.frames))
     for (file_end, function), advice in _BY_CALLER:
-        if has_frame(call.frames, file_end, function):
+        if has_frame(called_by_user, file_end, function):
             return [advice]
     if call.peer is not None:
         return [

@@ -102,8 +102,8 @@ def reason_to_pause(evidence: Evidence, waits: Waits) -> str | None:
             return "a debugger"
         if stacks.prepares_data(rank):
             return "prepare_data"
-    between_calls = [rank for rank in alive if rank.call and not rank.in_call and not rank.leaving]
-    if len(between_calls) == len(alive) or any(rank.rank not in waits.held_by for rank in between_calls):
+    outside = [rank for rank in alive if rank.call and not rank.in_call]
+    if len(outside) == len(alive) or any(not rank.leaving and rank.rank not in waits.held_by for rank in outside):
         return "the script's own code"
     return None
 

@@ -24,15 +24,14 @@ def find_uneven_inputs(ranks: list[Rank]) -> Verdict | None:
     passes: dict[tuple[str, int], dict[int, Loop]] = defaultdict(dict)
     for rank in ranks:
         for loop in rank.loops:
-            passes[loop.stage, loop.epoch][rank.rank] = loop
+            has_begun_another = not loop.ended and loop.stage == "train" and _is_between_batches(rank)
+            passes[loop.stage, loop.epoch][rank.rank] = loop._replace(batches=loop.batches + has_begun_another)
     # Epochs of different lengths are harmless by themselves, as in a job that is stopped by max_steps.
     if len({(rank.loops[-1].stage, rank.loops[-1].epoch, rank.loops[-1].ended) for rank in ranks if rank.loops}) < 2:
         return None
-    wanting_more = {rank.rank for rank in ranks if _is_between_batches(rank)}
     for (stage, epoch), loops in passes.items():
         # Evaluation may be uneven and healthy. It counts only while a rank is still inside it.
-        longer = [(r, loop) for r, loop in loops.items() if stage == "train" or not loop.ended]
-        most = max((loop.batches + (r in wanting_more and not loop.ended) for r, loop in longer), default=0)
+        most = max((loop.batches for loop in loops.values() if stage == "train" or not loop.ended), default=0)
         if short := [rank for rank, loop in loops.items() if loop.ended and loop.batches < most]:
             return _verdict(stage, epoch, loops, short)
     return None
@@ -49,7 +48,7 @@ def _verdict(stage: str, epoch: int, loops: dict[int, Loop], short: list[int]) -
     for rank, loop in loops.items():
         by_count[loop.batches, loop.ended].append(rank)
     counts = "; ".join(
-        f"{name_ranks(ranks)}: {count(batches, 'batch', 'batches')}{'' if ended else ' and more to come'}"
+        f"{name_ranks(ranks)}: {count(batches, 'batch', 'batches')}{'' if ended else ' so far'}"
         for (batches, ended), ranks in sorted(by_count.items())[:6]
     )
     stopped = any(loops[rank].stopped for rank in short)

@@ -95,7 +95,8 @@ class Welcome(NamedTuple):
 
 
 class Go(NamedTuple):
-    pass
+    job_is_over: bool = False
+    """There is a verdict, and the sentinel sees to whatever does not exit by itself."""
 
 
 class Mute(NamedTuple):

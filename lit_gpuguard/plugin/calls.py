@@ -32,16 +32,18 @@ def make_plan(trainer: Any, settings: Settings) -> Plan:
     return jobs.make_plan(settings, trainer.world_size, local_ranks, (cluster.main_address, int(cluster.main_port)))
 
 
-def begin(progress: Progress, trainer: Any, mark: Mark, plan: Plan, joined: bool) -> None:
+def begin(progress: Progress, trainer: Any, mark: Mark, plan: Plan, joined: bool) -> bool:
+    """Return whether a call has begun. One inside another is part of the outer one."""
     if life.agent is not None and life.agent.training is not None:
-        return  # a call inside a call is part of the outer one
+        return False
     if (agent := life.begin_call(mark, plan, trainer.global_rank, joined)) is None:
-        return
+        return False
     progress.attach(trainer, agent.heartbeat)
     agent.training = progress
     helpers.follow_children()
     _patch_lightning(trainer)
     life.note_device()
+    return True
 
 
 def end(progress: Progress, error: BaseException | None = None) -> None:
@@ -76,4 +78,6 @@ def _hold_before_killing(check_children: Callable[..., bool], observer: Any) -> 
     """Lightning kills every rank once one has failed, and the evidence with them."""
     if life.agent is not None and any(child.poll() for child in getattr(observer, "_child_processes", ())):
         life.agent.hold()
+        if life.agent.job_is_over:
+            return True
     return check_children(observer)

@@ -6,12 +6,14 @@ import atexit
 import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any, Callable
 
 from lit_gpuguard.errors import RunEndedError
 from lit_gpuguard.link.marks import Mark
 from lit_gpuguard.link.messages import ENDED_STATUS, Plan, State
 from lit_gpuguard.plugin import calls, launch_checks
+from lit_gpuguard.plugin.functions import guard_jit
 from lit_gpuguard.rank import collectives, early, helpers, jobs, life
 from lit_gpuguard.system import terminal
 
@@ -32,35 +34,40 @@ def launch(strategy: Any, function: Callable[..., Any], *args: Any, trainer: Any
     starts_others = not strategy.cluster_environment.creates_processes_externally
     mark = jobs.new_job() if starts_others else jobs.shared_job(plan)
 
-    def start_others_and_run() -> Any:
+    with _trainer_call(trainer, mark, plan), contextlib.ExitStack() as starting:
         calls.greet(trainer, plan)
-        with contextlib.ExitStack() as starting:
-            if starts_others and life.agent is not None:
-                starting.enter_context(early.for_children(trainer.global_rank))
-            return stock(lambda: starting.close() or function(*args, **kwargs))  # type: ignore[func-returns-value]
-
-    return _guarded(trainer, mark, plan, start_others_and_run)
+        if starts_others and life.agent is not None:
+            starting.enter_context(early.for_children(trainer.global_rank))
+        return stock(functools.partial(_run_once_started, starting, function), *args, **kwargs)
 
 
-def _guarded(trainer: Any, mark: Mark, plan: Plan, call: Callable[[], Any]) -> Any:
+@contextlib.contextmanager
+def _trainer_call(trainer: Any, mark: Mark, plan: Plan) -> Iterator[None]:
     progress = trainer.strategy._progress
-    calls.begin(progress, trainer, mark, plan, joined=bool(collectives.read_counters()))
+    is_outermost = calls.begin(progress, trainer, mark, plan, joined=bool(collectives.read_counters()))
     try:
-        result = call()
+        yield
     except BaseException as error:
-        calls.end(progress, error)
+        if is_outermost:
+            calls.end(progress, error)
         raise
-    calls.end(progress)
-    return result
+    if is_outermost:
+        calls.end(progress)
+
+
+def _run_once_started(
+    starting: contextlib.ExitStack, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    starting.close()
+    return function(*args, **kwargs)
 
 
 def _run_in_child(trainer: Any, mark: Mark, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from lit_gpuguard.jit import guard
-
-    guard.install()
+    guard_jit()
     trainer.strategy.set_world_ranks()
     plan = calls.make_plan(trainer, trainer.strategy._guard_settings)
-    return _guarded(trainer, mark, plan, lambda: function(*args, **kwargs))
+    with _trainer_call(trainer, mark, plan):
+        return function(*args, **kwargs)
 
 
 def _launch_and_wait(trainer: Any, mark: Mark, plan: Plan, start_and_join: Callable[[], Any]) -> Any:

@@ -11,7 +11,10 @@ from lit_gpuguard.plugin.progress import Progress
 from lit_gpuguard.settings import NAMES, Duration, Folder, Settings, is_disabled, reject_unknown_keys
 from lit_gpuguard.system.terminal import in_notebook
 
-REGISTERED: dict[str, dict[str, Any]] = {"safe_ddp": {}, "safe_ddp_find_unused_parameters_true": {"find_unused_parameters": True}}
+REGISTERED: dict[str, dict[str, Any]] = {
+    "safe_ddp": {},
+    "safe_ddp_find_unused_parameters_true": {"find_unused_parameters": True},
+}
 _DDPStrategy: Any = object
 """The real base class is named in each namespace's module."""
 

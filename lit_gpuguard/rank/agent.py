@@ -56,6 +56,7 @@ class Agent:
         """In a launcher: the text to print."""
         self.on_sentinel_lost: Callable[[], None] = lambda: None
         self.connected = True
+        self.job_is_over = False
         self._channel = channel
         self._sentinel = sentinel
         self._recorder = collectives.Recorder()
@@ -139,6 +140,7 @@ class Agent:
         elif isinstance(message, messages.Welcome):
             native.let_trace(message.sentinel_pid)
         elif isinstance(message, messages.Go):
+            self.job_is_over = message.job_is_over
             self._released.set()
         elif isinstance(message, messages.Ended):
             self.verdict = message.text

@@ -71,7 +71,7 @@ def _is_in(frame: FrameType, file_end: str) -> bool:
 
 def _polled_lock(top: FrameType | None) -> str | None:
     for frame in walk(top):
-        if _is_in(frame, "filelock/_api.py") and frame.f_code.co_name == "acquire":
+        if "/filelock/" in frame.f_code.co_filename and frame.f_code.co_name == "acquire":
             path = getattr(frame.f_locals.get("self"), "lock_file", None)
             return str(path) if path else None
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Process
@@ -57,14 +57,14 @@ def belongings(job: Job) -> set[Identity]:
     return {process for process in found if process.alive and process.pid not in spared}
 
 
-def end(job: Job, first: Iterable[int] = ()) -> None:
-    """End ``first``, then the other ranks, and last the one that launched them, whose status is the job's.
+def end(job: Job, first: Container[int] = ()) -> None:
+    """End the ranks, and last the one that launched the others, whose status is the job's.
 
-    A parent that waits for the ranks reports the one that it finds dead first.
+    A parent that waits for the ranks raises the exception of the one that it finds dead first, hence ``first``.
     """
     ranks = [member for member in job.local if member.alive and not member.state.notebook]
     leaders = [member for member in ranks if job.has_launched_others(member)]
-    foremost = [job.ranks[rank] for rank in first if job.ranks.get(rank) in ranks and job.ranks[rank] not in leaders]
+    foremost = [member for member in ranks if member.state.rank in first and member.failure and member not in leaders]
     _kill(job, belongings(job))
     if job.launcher and foremost:
         _quit(job, foremost)

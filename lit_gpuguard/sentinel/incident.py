@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lit_gpuguard.diagnosis.evidence import Evidence
 from lit_gpuguard.diagnosis.rules import diagnose
+from lit_gpuguard.diagnosis.signatures import is_echo
 from lit_gpuguard.diagnosis.words import count
 from lit_gpuguard.link import channel, messages
 from lit_gpuguard.link.messages import Plan
@@ -16,6 +17,7 @@ from lit_gpuguard.report.model import Report
 from lit_gpuguard.sentinel import ending
 from lit_gpuguard.sentinel.exchange import Announcement
 from lit_gpuguard.sentinel.job import Job
+from lit_gpuguard.sentinel.member import Member
 from lit_gpuguard.system import terminal
 from lit_gpuguard.system.deadline import call_within
 
@@ -48,9 +50,7 @@ class Incident:
         alive = [member for member in job.local if member.alive]
         if not verdict.ends_job:
             print_now(f"\n{verdict.text}  Nothing was ended. {verdict.where}\n")
-        elif all(
-            member.state.leaving and member.failure and str(member.failure) != "SystemExit: 0" for member in alive
-        ):
+        elif not alive or all(map(_fails_by_itself, job.local)):
             self._deliver(f"\n{verdict.text}  {verdict.where}\n", by_guard=False)
         else:
             ending.mute(job)
@@ -87,6 +87,11 @@ class Incident:
         except OSError as error:
             return f"No dumps could be saved in {self._folder.parent}: {error.strerror or error}."
         return f"Dumps: {self._folder}/"
+
+
+def _fails_by_itself(member: Member) -> bool:
+    failure = str(member.failure or "")
+    return member.state.leaving and failure not in ("", "SystemExit: 0") and not is_echo(failure)
 
 
 def print_now(message: str) -> None:

@@ -43,6 +43,7 @@ class Job:
         self.folder = ""
         """The ranks' working directory."""
         self._owner: Identity | None = None
+        self._was_orphaned = False
         self._oom_kills: deque[int | None] = deque(maxlen=2)
         self._last_tick = self._last_census = time.monotonic()
         self._listener = listener
@@ -64,9 +65,11 @@ class Job:
 
     @property
     def orphaned(self) -> bool:
-        """Whether the process that waited for the ranks has died or given up."""
+        """Whether ranks live on after the process that waited for them has died or given up."""
         gave_up = self.launcher is not None and self.launcher.channel is None
-        return gave_up or (self._owner is not None and not self._owner.alive)
+        if gave_up or (self._owner is not None and not self._owner.alive):
+            self._was_orphaned |= any(member.process.alive for member in self.local)
+        return self._was_orphaned
 
     def has_launched_others(self, member: Member) -> bool:
         return any(member.process.pid in other.ancestors[:1] for other in self.local)

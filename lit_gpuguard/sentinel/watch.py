@@ -36,7 +36,9 @@ class Watch:
         self._warned_at_s: float | None = None
         self._warned_of_failure = False
         self._condemned = False
-        """The job is going down, and its story is told."""
+        """A launcher is taking the job down, and that is no incident."""
+        self._is_judged = False
+        """A verdict has ended the job."""
 
     def run(self) -> None:
         job = self._job
@@ -47,7 +49,7 @@ class Watch:
                 break
             job.listen()
         self._world.sign_off()
-        if self._condemned or "interrupt" in self._first_seen:
+        if self._is_judged or "interrupt" in self._first_seen:
             ending.end(job)
             self._end_launcher()
 
@@ -58,7 +60,7 @@ class Watch:
             return
         self._answer_status_queries()
         evidence = self._world.glance()
-        interrupted = self._condemned or self._job.orphaned or policy.is_interrupted(evidence)
+        interrupted = self._is_judged or self._condemned or self._job.orphaned or policy.is_interrupted(evidence)
         failed = not interrupted and not self._warned_of_failure and policy.has_certainly_failed(evidence)
         interrupted_s, failed_s = self._lasts("interrupt", interrupted), self._lasts("failure", failed)
         if interrupted:
@@ -127,7 +129,7 @@ class Watch:
     def _carry_out(self, verdict: Announcement, culprits: list[int], plan: Plan) -> None:
         self._warned_of_failure |= policy.has_certainly_failed(self._world.glance())
         self._first_seen.pop("failure", None)
-        self._condemned |= verdict.ends_job
+        self._is_judged |= verdict.ends_job
         self._current_incident(plan).carry_out(verdict, culprits)
 
     def _wind_down(self, evidence: Evidence, interrupted_s: float) -> None:
@@ -152,7 +154,7 @@ class Watch:
 
     def _release_holds(self, plan: Plan) -> None:
         holders = [member for member in self._job.members if member.holding]
-        if any(not member.state.leaving for member in holders) and not self._condemned:
+        if any(not member.state.leaving for member in holders) and not self._condemned and not self._is_judged:
             # A launcher is about to kill the job over a rank that failed after its Trainer call.
             evidence = self._world.sample(Depth.FULL)
             is_news = "interrupt" not in self._first_seen and not self._warned_of_failure
@@ -161,12 +163,12 @@ class Watch:
             self._condemned |= plan.settings.action == "end"
         for member in holders:
             member.holding = False
-            member.send(messages.Go())
+            member.send(messages.Go(self._is_judged))
 
     def _end_launcher(self) -> None:
         """It can wait for ever for a result that a rank never sent."""
         launcher = self._job.launcher
-        if launcher and self._condemned and not launcher.state.notebook and self._lasts("launcher", True) > 5.0:
+        if launcher and self._is_judged and not launcher.state.notebook and self._lasts("launcher", True) > 5.0:
             launcher.send(messages.Quit())
 
     def _answer_status_queries(self) -> None:
