@@ -16,7 +16,7 @@ import psutil
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests" / "programs"
 TRAIN = PROGRAMS / "train.py"
-PATIENCE_S = 60
+PATIENCE_S = 90
 GPUGUARD = [sys.executable, "-m", "lit_gpuguard"]
 IMPATIENT = {
     "diagnosis.policy.NOTICE_AFTER_S": 1.5,

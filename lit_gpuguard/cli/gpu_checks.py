@@ -19,6 +19,8 @@ def examine() -> Iterator[Finding]:
     usable: list[Gpu] = []
     try:
         gpus = nvml.list_gpus()
+        if not gpus:
+            raise nvml.Unavailable("the driver lists none")
         yield from map(_describe, gpus)
         usable = [gpus[index] for index in visibility.visible_indices([gpu.uuid or "" for gpu in gpus])]
         yield Finding(Level.OK, "driver", f"{nvml.driver_version()}; {len(usable)} of {len(gpus)} GPUs are visible")

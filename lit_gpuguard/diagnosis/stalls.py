@@ -95,7 +95,7 @@ def _explain_loader(rank: Rank, numbers: list[int]) -> Verdict:
 
 def _describe_child(child: Child) -> list[str]:
     frame = stacks.user_frame(child.stack)
-    if frame is None or child.exit:
+    if frame is None or child.exit or stacks.has_frame(child.stack, "multiprocessing/resource_tracker.py"):
         return []
     who = f"Its child process {child.pid}"
     return [f"{who} is {'stopped ' if child.stopped else ''}at {place(frame)}", *_describe_lock(child, who)]

@@ -28,6 +28,5 @@ def flush() -> None:
 
 
 def in_notebook() -> bool:
-    """Whether this process is an interactive session, which the guard never ends."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(sys, "ps1") or bool(sys.flags.interactive) or hasattr(shell, "kernel")
+    """Whether this process is an interactive session, which the guard never ends. Lightning tells it the same way."""
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive)

@@ -156,6 +156,19 @@ def save_slowly(model):
     open("saved", "w").close()
 
 
+def write_nccl_warning(model):
+    path = os.environ["NCCL_DEBUG_FILE"].replace("%p", str(os.getpid())).replace("%h", os.uname()[1].split(".")[0])
+    with open(path, "w") as log:
+        log.write("host:1:1 [0] NCCL INFO Bootstrap\nhost:1:1 [0] p2p.cc:287 NCCL WARN Cuda failure 'peer access'\n")
+
+
+def claim_gpu(model):
+    """What a rank tells its sentinel when CUDA is there."""
+    from lit_gpuguard.rank import life
+
+    life.agent.update(device=f"cuda:{model.local_rank}", gpu_uuid=f"GPU-{model.local_rank}0ab")
+
+
 # Healthy lookalikes
 
 

@@ -124,7 +124,7 @@ class Model(pl.LightningModule):
 
 
 def make_trainer():
-    ddp = {"start_method": options.start, **options.ddp}
+    ddp = ({"start_method": options.start} if options.start else {}) | options.ddp
     if "timeout" in ddp:
         ddp["timeout"] = datetime.timedelta(seconds=ddp["timeout"])
     if options.guard == "SafeDDP":

@@ -1,0 +1,142 @@
+"""The public names, the settings, and the two namespaces."""
+
+import random
+import sys
+from datetime import timedelta
+
+import pytest
+
+import lit_gpuguard
+from lit_gpuguard import SettingError
+from lit_gpuguard.settings import OFF, Settings, parse_duration
+
+pytestmark = pytest.mark.oldest
+NAMESPACES = ["lightning.pytorch", "pytorch_lightning"]
+
+
+def test_the_public_names():
+    exported = {name: getattr(lit_gpuguard, name) for name in lit_gpuguard.__all__}
+    errors = {name for name, value in exported.items() if isinstance(value, type) and issubclass(value, Exception)}
+    assert all(issubclass(exported[name], lit_gpuguard.GPUGuardError) for name in errors)
+    assert set(exported) - errors == {
+        *("SafeDDP", "HangWatchdog", "JITPrebuild", "DeviceGuard"),
+        *("prebuild", "guard_jit", "expect_slow", "apply_nccl_preset", "claim_gpus"),
+    }
+
+
+def test_importing_does_nothing(lab):
+    code = (
+        "import os, sys, threading; before = list(sys.meta_path), dict(os.environ)\n"
+        "import lit_gpuguard, lit_gpuguard.threestudio\n"
+        "print('torch' in sys.modules, threading.active_count(), before == (sys.meta_path, dict(os.environ)))"
+    )
+    assert lab.run(sys.executable, "-c", code).output == "False 1 True\n"
+
+
+def test_the_sentinel_imports_no_torch(lab):
+    code = "import sys, lit_gpuguard.sentinel.main; print('torch' in sys.modules)"
+    assert lab.run(sys.executable, "-c", code).output == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [(90, 90), ("90", 90), ("90s", 90), (" 5 MIN ", 300), ("2h", 7200), ("1.5m", 90), (timedelta(hours=1), 3600)]
+    + [(off, OFF) for off in ("off", "Off", False)],
+)
+def test_durations(value, seconds):
+    assert parse_duration("x", value) == seconds
+
+
+@pytest.mark.parametrize("value", [0, -1, "0s", "soon", "5 weeks", "", True, float("nan"), [1], timedelta(0)])
+def test_bad_durations_name_the_setting(value):
+    with pytest.raises(ValueError, match="hang_timeout="):
+        Settings.resolve(hang_timeout=value)
+
+
+def test_any_text_is_a_positive_duration_or_a_clear_error():
+    rng = random.Random(0)
+    for _ in range(3000):
+        try:
+            assert parse_duration("x", "".join(rng.choices("0123456789.e-+ smhinof", k=rng.randrange(6)))) > 0
+        except SettingError as error:
+            assert "Write it like" in str(error)
+
+
+def test_an_argument_beats_the_environment_and_none_does_not(clean_environment):
+    clean_environment |= {
+        "GPUGUARD_HANG_TIMEOUT": "1min",
+        "GPUGUARD_BARRIER_TIMEOUT": "1min",
+        "GPUGUARD_ACTION": "WARN",
+    }
+    assert Settings.resolve(hang_timeout=5, barrier_timeout=None) == Settings(5, 60, None, "warn")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [("GPUGUARD_HANG_TIMOUT", "5", "GPUGUARD_HANG_TIMEOUT"), ("GPUGUARD_ACTION", "wran", "Did you mean 'warn'")],
+)
+def test_a_mistake_in_the_environment(clean_environment, variable, value, message):
+    clean_environment[variable] = value
+    with pytest.raises(SettingError, match=message):
+        Settings.resolve()
+
+
+def test_expect_slow_needs_a_label_and_does_nothing_outside_a_job():
+    with pytest.raises(SettingError, match="needs a label"):
+        lit_gpuguard.expect_slow(print)
+    doubled = lit_gpuguard.expect_slow("doubling", "1min")(lambda number: 2 * number)
+    assert [doubled(1), doubled(2)] == [2, 4]
+
+
+def test_expect_slow_warns_if_torch_would_not_wait_that_long(lab):
+    group = (
+        "import torch.distributed as d\nd.init_process_group('gloo', 'file://' + __file__ + 's', rank=0, world_size=1)"
+    )
+    slow = "import lit_gpuguard\nfor limit in ('10min', '2h'):\n with lit_gpuguard.expect_slow(limit, limit): pass"
+    output = lab.run(lab.script(f"{group}\n{slow}")).output
+    assert output.count("gpuguard:") == 1 and "expect_slow('2h') allows 2.0 h" in output and "30 min" in output
+
+
+def test_a_top_level_class_cannot_be_subclassed():
+    with pytest.raises(
+        TypeError, match=r"lit_gpuguard\.lightning\.SafeDDP or lit_gpuguard\.pytorch_lightning\.SafeDDP"
+    ):
+        type("Mine", (lit_gpuguard.SafeDDP,), {})
+
+
+def test_objects_made_before_lightning_is_imported_fit_either_namespace(lab):
+    code = f"""
+import copy, importlib, pickle, pytest, lit_gpuguard as guard
+made = [(guard.SafeDDP(find_unused_parameters=True), guard.HangWatchdog(), guard.DeviceGuard(), guard.JITPrebuild("os"))
+        for _ in range(2)]
+for namespace, parts in zip({NAMESPACES}, made):
+    pl = importlib.import_module(namespace)
+    strategy, *callbacks = pickle.loads(pickle.dumps(copy.deepcopy(parts)))
+    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, callbacks=callbacks)
+    real = importlib.import_module("lit_gpuguard." + namespace.partition(".")[0]).SafeDDP
+    assert type(trainer.strategy) is real and isinstance(strategy, guard.SafeDDP)
+    assert isinstance(strategy, pl.strategies.DDPStrategy) and all(isinstance(c, pl.Callback) for c in callbacks)
+    assert strategy._ddp_kwargs == {{"find_unused_parameters": True}}
+    named = pl.Trainer(accelerator="cpu", devices=2, strategy="safe_ddp_find_unused_parameters_true").strategy
+    assert type(named) is real and named._ddp_kwargs == strategy._ddp_kwargs
+    assert type(pl.Trainer(accelerator="cpu", devices=2, strategy="ddp").strategy) is pl.strategies.DDPStrategy
+    assert isinstance(type("Mine", (real,), {{}})(hang_timeout=5), guard.SafeDDP)
+for make, nearest in [(lambda: guard.SafeDDP(hang_timout=1), "hang_timeout"),
+                      (lambda: guard.SafeDDP(find_unused_parameter=True), "find_unused_parameters"),
+                      (lambda: guard.HangWatchdog(reportdir="x"), "report_dir")]:
+    with pytest.raises(guard.SettingError, match=f"Did you mean '{{nearest}}'"):
+        make()
+"""
+    job = lab.run(sys.executable, "-c", code)
+    assert job.status == 0, job.output
+
+
+def test_with_both_namespaces_imported_a_job_trains(lab, stock_weights):
+    lab.assert_healthy(lab.train(namespace="pytorch_lightning"))
+    assert lab.weights() == stock_weights()
+
+
+def test_elsewhere_than_linux_it_warns_and_is_stock(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.warns(UserWarning, match="Linux only"):
+        assert lit_gpuguard.claim_gpus(1) == []

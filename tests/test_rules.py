@@ -1,0 +1,200 @@
+"""The diagnosis and the policy, on evidence alone."""
+
+import dataclasses
+
+import pytest
+from simulation import PLANTED, WAITING, simulate
+
+from lit_gpuguard.diagnosis import policy
+from lit_gpuguard.diagnosis.evidence import Collective, Evidence, Exit, Failure, Frame, Group, Loop, Rank, Thread
+from lit_gpuguard.diagnosis.policy import Limits
+from lit_gpuguard.diagnosis.rules import diagnose
+from lit_gpuguard.diagnosis.stacks import user_frame
+from lit_gpuguard.diagnosis.waits import Waits
+from lit_gpuguard.report import text
+from lit_gpuguard.report.model import Report
+from lit_gpuguard.settings import OFF
+
+pytestmark = pytest.mark.oldest
+ITEM = Frame("/home/me/train.py", 30, "training_step", "print(loss.item())")
+BACKENDS = ["gloo", "nccl"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("fault", ["stall", "extra", "replace"])
+def test_the_planted_rank_is_found_and_no_other(backend, fault):
+    for seed in range(400):
+        evidence, culprit = simulate(seed, 3 + seed % 9, fault, backend)
+        if any(rank.waiting_s for rank in evidence.ranks):
+            verdict = diagnose(evidence)
+            assert verdict.culprit_ranks == [culprit], (seed, verdict)
+            assert verdict.location == PLANTED, (seed, verdict)
+            assert (policy.proof_of_deadlock(Waits(evidence)) is None) == (fault == "stall"), seed
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_with_nothing_planted_nothing_is_proved_and_nobody_is_blamed(backend):
+    for seed in range(400):
+        evidence, _ = simulate(seed, 3 + seed % 9, None, backend)
+        assert policy.proof_of_deadlock(Waits(evidence)) is None, seed
+        assert diagnose(evidence).culprit_ranks == [], seed
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_missing_history_never_moves_the_blame(backend):
+    for seed in range(400):
+        evidence, culprit = simulate(seed, 5 + seed % 7, "stall", backend)
+        bystander = evidence.ranks[(culprit + 1) % len(evidence.ranks)]
+        bystander.collectives, bystander.issued = [], {}
+        assert policy.proof_of_deadlock(Waits(evidence)) is None, seed
+        assert set(diagnose(evidence).culprit_ranks) <= {culprit}, seed
+
+
+def rank(number, *calls, at=WAITING, **facts):
+    """Calls are (operation, bytes); the last is unfinished unless the rank stands elsewhere."""
+    last = len(calls) - (at != PLANTED)
+    history = [Collective("0", n + 1, op, n < last, size, frames=(WAITING, ITEM)) for n, (op, size) in enumerate(calls)]
+    usual = {"call": 1, "collectives": history, "issued": {"0": len(calls)}, "quiet_s": 5.0}
+    return Rank(100 + number, [Thread("main", (at,), main=True)], rank=number, **usual | facts)
+
+
+def job(*ranks, backend="nccl", **facts):
+    return Evidence(list(ranks), {"0": Group(tuple(range(len(ranks))), backend, 1800.0)}, **facts)
+
+
+SCALAR, GRADIENTS, BARRIER = ("all_reduce", 4), ("all_reduce", 4000), ("barrier", None)
+
+
+@pytest.mark.parametrize(
+    ("backend", "one", "others", "is_proved"),
+    [
+        ("nccl", BARRIER, SCALAR, False),
+        ("gloo", BARRIER, SCALAR, True),
+        ("nccl", BARRIER, GRADIENTS, True),
+        ("nccl", SCALAR, GRADIENTS, True),
+        ("nccl", ("all_to_all", None), ("all_to_all", None), False),
+        ("nccl", ("unknown", None), GRADIENTS, False),
+    ],
+)
+def test_which_calls_can_complete_one_another(backend, one, others, is_proved):
+    evidence = job(rank(0, one, at=ITEM), rank(1, others, at=ITEM), rank(2, others, at=ITEM), backend=backend)
+    assert bool(policy.proof_of_deadlock(Waits(evidence))) == is_proved
+    verdict = diagnose(evidence)
+    assert (verdict.cause, verdict.culprit_ranks) == (
+        ("collective_mismatch", [0]) if is_proved else ("transport_stalled", [])
+    )
+
+
+def test_a_stalled_transport_points_to_the_probe():
+    assert "nccl='auto'" in diagnose(job(rank(0, GRADIENTS), rank(1, GRADIENTS))).advice[0]
+
+
+def waiting_for(seconds, **culprit):
+    waiter = rank(0, SCALAR, GRADIENTS, quiet_s=seconds, waiting_s=seconds)
+    return job(waiter, rank(1, SCALAR, at=PLANTED, **{"quiet_s": seconds} | culprit))
+
+
+def in_flight(seconds, *calls):
+    return job(*(rank(number, *calls, quiet_s=seconds, waiting_s=seconds) for number in range(2)))
+
+
+def all_outside(seconds, idle_s):
+    return job(
+        rank(0, at=PLANTED, quiet_s=seconds, idle_s=seconds), rank(1, at=PLANTED, quiet_s=seconds, idle_s=idle_s)
+    )
+
+
+def joining(seconds, idle_s):
+    return job(rank(0, joined=False, quiet_s=seconds, waiting_s=seconds), rank(1, call=0, joined=False, idle_s=idle_s))
+
+
+@pytest.mark.parametrize(
+    ("survives", "ends", "limits"),
+    [
+        (waiting_for(299, idle_s=299), waiting_for(300, idle_s=300), Limits()),
+        (waiting_for(1789, idle_s=0), waiting_for(1790, idle_s=0), Limits()),
+        (in_flight(119, SCALAR), in_flight(120, SCALAR), Limits()),
+        (in_flight(1789, SCALAR, SCALAR), in_flight(1790, SCALAR, SCALAR), Limits()),
+        (all_outside(99999, idle_s=0), all_outside(1800, idle_s=1800), Limits()),
+        (joining(1700, idle_s=0), joining(300, idle_s=300), Limits()),
+        (joining(9, idle_s=9), joining(10, idle_s=0), Limits(hang_timeout=1, barrier_timeout=1, startup_timeout=10)),
+        (waiting_for(60, quiet_s=1), waiting_for(10), Limits(hang_timeout=10)),
+        (all_outside(60, idle_s=60), waiting_for(10, quiet_s=1), Limits(barrier_timeout=10)),
+        (waiting_for(599, idle_s=599), waiting_for(600), Limits(barrier_timeout=600)),
+    ],
+)
+def test_each_limit_has_its_edge(survives, ends, limits):
+    assert policy.expired_limit(survives, Waits(survives), limits) is None
+    assert policy.expired_limit(ends, Waits(ends), limits)
+
+
+def test_off_means_no_limit():
+    for evidence in (
+        waiting_for(9999, idle_s=9999),
+        in_flight(9999, SCALAR),
+        all_outside(9999, 9999),
+        joining(9999, 9999),
+    ):
+        assert policy.expired_limit(evidence, Waits(evidence), Limits(OFF, OFF, OFF)) is None
+
+
+def test_slow_steps_put_the_notice_off():
+    assert policy.patience(job(rank(0, step_s=0.1))) == 30 and policy.patience(job(rank(0, step_s=100))) == 300
+
+
+@pytest.mark.parametrize(
+    ("facts", "has_failed"),
+    [
+        ({"exit": Exit(status=0)}, True),
+        ({"exit": Exit(status=1), "in_call": False}, False),
+        ({"failure": Failure("ValueError", "", call=1), "in_call": False}, False),
+        ({"failure": Failure("ValueError", "", call=1, uncaught=True), "in_call": False}, True),
+        ({"failure": Failure("ValueError", "", call=0, uncaught=True), "in_call": False}, False),
+    ],
+)
+def test_only_failures_of_a_trainer_call_are_certain(facts, has_failed):
+    assert policy.has_certainly_failed(job(rank(0), rank(1, **facts))) == has_failed
+
+
+def test_the_first_exception_wins_over_echoes_and_later_ones():
+    def raised(number, message, age_s):
+        return rank(number, failure=Failure("RuntimeError", message, (ITEM._replace(line=number),), 1, age_s, True))
+
+    evidence = job(raised(0, "Connection closed by peer", 3), raised(1, "later", 1), raised(2, "first", 2))
+    assert diagnose(evidence).culprit_ranks == [2]
+
+
+def test_ranks_that_a_launcher_killed_are_not_blamed():
+    exits = [Exit(signal="SIGTERM", age_s=1), Exit(signal="SIGSEGV", age_s=1.1), Exit(signal="SIGKILL", age_s=0.1)]
+    assert diagnose(job(*(rank(number, exit=exit) for number, exit in enumerate(exits)))).culprit_ranks == [1]
+
+
+def test_epochs_of_different_lengths_do_not_take_the_blame_for_a_later_mismatch():
+    def loops(first):
+        return [Loop("train", 0, first), Loop("train", 1, 3, ended=False)]
+
+    evidence = job(
+        rank(0, SCALAR, loops=loops(8)), rank(1, GRADIENTS, loops=loops(5)), rank(2, GRADIENTS, loops=loops(8))
+    )
+    assert (diagnose(evidence).cause, diagnose(evidence).culprit_ranks) == ("collective_mismatch", [0])
+
+
+@pytest.mark.parametrize(
+    ("file", "is_users"),
+    [
+        ("/home/me/torch/train.py", True),
+        ("/home/me/lit_gpuguard/train.py", True),
+        ("/tmp/ipykernel_1/2.py", True),
+        ("/env/lib/python3.11/site-packages/trimesh/base.py", False),
+        ("/usr/lib/python3.9/threading.py", False),
+        ("/src/pytorch/torch/nn/modules/module.py", False),
+    ],
+)
+def test_whose_line_it_is(file, is_users):
+    assert (user_frame((Frame(file, 1, "f"), ITEM)) != ITEM) == is_users
+
+
+def test_512_ranks_fit_one_screen():
+    evidence, _ = simulate(1, 512, "extra", "nccl")
+    evidence.ranks = [dataclasses.replace(entry, step=entry.rank % 7) for entry in evidence.ranks]
+    assert len(text.render(Report(diagnose(evidence), evidence)).splitlines()) <= 40
