@@ -64,7 +64,8 @@ class Zygote:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, env=environment)
 
     def start(self, **request):
-        print(json.dumps(request), file=self._process.stdin, flush=True)
+        self._process.stdin.write(json.dumps(request) + "\n")
+        self._process.stdin.flush()
 
     def stop(self):
         self._process.stdin.close()

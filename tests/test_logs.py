@@ -113,7 +113,7 @@ def nccl_timeouts(*operations):
 
 
 def raised(error, rank=1):
-    lines = ["Traceback (most recent call last):", '  File "/home/me/train.py", line 9, in step', "    go()", error]
+    lines = ["Traceback (most recent call last):", '  File "/home/me/train.py", line 9, in step', "    go()", *error.splitlines()]
     return "".join(f"[rank{rank}]: {line}\n" for line in lines)
 
 

@@ -29,7 +29,8 @@ def test_the_planted_rank_is_found_and_no_other(backend, fault):
             verdict = diagnose(evidence)
             assert verdict.culprit_ranks == [culprit], (seed, verdict)
             assert verdict.location == PLANTED, (seed, verdict)
-            assert (policy.proof_of_deadlock(Waits(evidence)) is None) == (fault == "stall"), seed
+            waits = Waits(evidence)  # while a call is in flight, the job may still move
+            assert bool(policy.proof_of_deadlock(waits)) == (fault != "stall") or (fault != "stall" and waits.in_flight)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -166,5 +166,6 @@ def _headline(failure: Failure) -> str:
     lines = [line.strip() for line in str(failure).splitlines() if line.strip()]
     # An error that is passed on, as from a loader worker or a compiler, has its point further down.
     point = next((line for line in lines[1:] if "error:" in line.lower()), None)
-    text = f"{lines[0]} {point}" if point and " error" not in lines[0].partition(":")[2] else lines[0]
+    heading = lines[0].partition(" [1/")[0]  # ninja's first command
+    text = f"{heading} {point}" if point and " error" not in heading.partition(":")[2] else lines[0]
     return text if len(text) <= _LONGEST_MESSAGE else text[:_LONGEST_MESSAGE] + "..."

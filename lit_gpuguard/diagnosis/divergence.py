@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.advice import advise_on_call
-from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Rank
+from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Evidence, Rank
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.waits import Meeting, Waits, in_conflict
 from lit_gpuguard.diagnosis.words import name_ranks, place, ranks_do
@@ -49,6 +49,28 @@ def explain_cycle(cycle: list[int], waits: Waits) -> Verdict:
     return explain_sides(sides, may_blame=_cycle_has_odd_one_out(list(meetings)))
 
 
+def explain_shift(evidence: Evidence) -> Verdict | None:
+    """The verdict on ranks that are out of step with their group's majority, wherever that has made them wait.
+
+    An extra call that pairs with a similar one shows only later, and perhaps in another group.
+    """
+    histories: dict[str, dict[int, dict[int, Collective]]] = defaultdict(lambda: defaultdict(dict))
+    for rank in evidence.ranks:
+        for call in rank.collectives:
+            if call.seq != UNNUMBERED and call.frames:
+                histories[call.group][rank.rank][call.seq] = call
+    for name, by_rank in histories.items():
+        usual = _usual_calls(by_rank)
+        found = {rank: shift for rank, calls in by_rank.items() if (shift := _find_shift(calls, usual))}
+        if len(set(found.values())) == 1 and 2 * len(found) < len(by_rank):
+            seq, is_ahead = next(iter(found.values()))
+            odd = Side(sorted(found), by_rank[min(found)][seq], extra=is_ahead)
+            verdict = explain_sides([odd, Side(sorted(set(by_rank) - set(found)), usual[seq], extra=not is_ahead)])
+            verdict.divergence = (name, seq)
+            return verdict
+    return None
+
+
 def explain_sides(sides: list[Side], may_blame: bool = True) -> Verdict:
     sides = sorted(sides, key=lambda side: (-len(side.ranks), side.suspicion))
     norm, others = sides[0], sides[1:]
@@ -73,10 +95,10 @@ def explain_sides(sides: list[Side], may_blame: bool = True) -> Verdict:
 
 
 def _cycle_has_odd_one_out(meetings: list[Meeting]) -> bool:
-    """Head counts of groups with different members say nothing, unless the larger side is its group's majority."""
+    """Head counts of groups with different members say nothing, unless one side is all that the larger one lacks."""
     largest = max(meetings, key=lambda meeting: len(meeting.pending))
     outsiders = {rank for meeting in meetings if meeting is not largest for rank in meeting.pending}
-    return len(largest.pending) >= len(largest.awaited) and outsiders <= set(largest.awaited)
+    return len(meetings) == 2 and len(largest.pending) >= len(largest.awaited) and outsiders <= set(largest.awaited)
 
 
 def _sides(meeting: Meeting) -> list[Side]:
@@ -91,31 +113,45 @@ def _sides(meeting: Meeting) -> list[Side]:
 
 
 def _trace_back(one: Side, other: Side, ranks: dict[int, Rank]) -> None:
-    """Move both sides to an earlier call that one of them made in addition, if there is such a call.
+    """Move both sides to an earlier call that one of them made in addition, if there is such a call."""
+    ours, theirs = (
+        {c.seq: c for c in ranks[side.ranks[0]].collectives if c.group == side.call.group and 0 < c.seq <= side.call.seq}
+        for side in (one, other)
+    )
+    if shift := _find_shift(ours, theirs):
+        seq, is_ours = shift
+        one.call, other.call = ours[seq], theirs[seq]
+        (one if is_ours else other).extra = True
+
+
+def _find_shift(ours: dict[int, Collective], theirs: dict[int, Collective]) -> tuple[int, bool] | None:
+    """The number at which one history has a call more than the other, and whether it is ours that has.
 
     An extra barrier pairs with the next one, and the deadlock comes later. It shows as a point after which one
     history repeats the other a few places behind. A barrier reached from two lines has no such shift after it.
     """
-    histories = [_history(ranks[side.ranks[0]], side.call) for side in (one, other)]
-    length = min(map(len, histories))
-    histories = [history[len(history) - length :] for history in histories]
-    sites = [[_site(call) for call in history] for history in histories]
-    for start in (index for index in range(length) if sites[0][index] != sites[1][index]):
-        for shift in range(1, min(_LONGEST_SHIFT + 1, length - start)):
-            for behind, side in enumerate((one, other)):
-                if sites[behind][start + shift :] == sites[1 - behind][start:-shift]:
-                    one.call, other.call = histories[0][start], histories[1][start]
-                    side.extra = True
-                    return
+    sites = [{seq: _site(call) for seq, call in history.items()} for history in (ours, theirs)]
+    for start in sorted(seq for seq in ours if seq in theirs and sites[0][seq] != sites[1][seq]):
+        for shift in range(1, _LONGEST_SHIFT + 1):
+            for longer, shorter in (sites, sites[::-1]):
+                later = [seq for seq in shorter if seq >= start and seq + shift in longer]
+                if start in later and all(longer[seq + shift] == shorter[seq] for seq in later):
+                    return start, longer is sites[0]
+    return None
 
 
-def _history(rank: Rank, last: Collective) -> list[Collective]:
-    """The unbroken run of the group's calls that ends with ``last``."""
-    by_seq = {call.seq: call for call in rank.collectives if call.group == last.group and call.seq != UNNUMBERED}
-    first = last.seq
-    while first - 1 in by_seq:
-        first -= 1
-    return [*(by_seq[seq] for seq in range(first, last.seq)), last]
+def _usual_calls(by_rank: dict[int, dict[int, Collective]]) -> dict[int, Collective]:
+    """For each number, the call that most of the ranks that came so far made."""
+    at_seq: dict[int, list[Collective]] = defaultdict(list)
+    for calls in by_rank.values():
+        for seq, call in calls.items():
+            at_seq[seq].append(call)
+    usual = {}
+    for seq, made in at_seq.items():
+        ((site, votes),) = Counter(map(_site, made)).most_common(1)
+        if votes > max(1, len(made) / 2):
+            usual[seq] = next(call for call in made if _site(call) == site)
+    return usual
 
 
 def _site(call: Collective) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lit_gpuguard.diagnosis import departures, stacks, stalls
-from lit_gpuguard.diagnosis.divergence import explain_conflict, explain_cycle
+from lit_gpuguard.diagnosis.divergence import explain_conflict, explain_cycle, explain_shift
 from lit_gpuguard.diagnosis.evidence import Evidence, Rank
 from lit_gpuguard.diagnosis.uneven import find_uneven_inputs
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
@@ -106,7 +106,9 @@ def _disagreement(evidence: Evidence, waits: Waits) -> Verdict | None:
     if conflict:
         return explain_conflict(conflict, waits.ranks)
     # Dumps show a batch of sends and receives as if each were waited for, so a plain absentee is the better lead.
-    return explain_cycle(cycle, waits) if cycle and not (waits.roots() and _has_transfers(cycle, waits)) else None
+    if not cycle or (waits.roots() and _has_transfers(cycle, waits)):
+        return None
+    return explain_shift(evidence) or explain_cycle(cycle, waits)
 
 
 def _has_transfers(cycle: list[int], waits: Waits) -> bool:
@@ -143,7 +145,7 @@ def _stall(evidence: Evidence, waits: Waits) -> Verdict:
         summary = f"The ranks wait in a collective, and the history of {name_ranks(roots)} is missing."
         return Verdict(Cause.UNKNOWN, [], summary, ["A rank that wrote no dump may have died first. Read its log."])
     if waits.in_flight:
-        return stalls.explain_transport(waits.in_flight[0])
+        return explain_shift(evidence) or stalls.explain_transport(waits.in_flight[0])
     outside = [rank for rank in alive if rank.in_call and rank.quiet_s and not departures.echoes(rank)]
     # With no history to tell, a rank that stands at a wait is more likely a victim than a rank that does not.
     if stuck := [rank for rank in outside if not stacks.at_blocking_call(rank.stack)]:

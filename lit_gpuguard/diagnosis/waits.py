@@ -118,8 +118,8 @@ class Waits:
 
     def _lags(self, rank: Rank) -> bool:
         """Whether its GPU is stuck on a call that other members have finished. Its later calls only queue there."""
-        first = self._unfinished[rank.rank][0]
-        return self._groups[first.group].backend == "nccl" and (first.group, first.seq) in self._overtaken
+        on_gpu = (call for call in self._unfinished[rank.rank] if self._groups[call.group].backend == "nccl")
+        return any((call.group, call.seq) in self._overtaken for call in on_gpu)
 
     def _holding(self, rank: Rank) -> list[Meeting]:
         """In each group, the first of the rank's calls that cannot go ahead."""

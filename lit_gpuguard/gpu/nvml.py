@@ -124,7 +124,7 @@ def _library() -> Any:
 def _query(name: str, *arguments: object) -> Any:
     try:
         return None if any(a is None for a in arguments) else getattr(_library(), f"nvmlDevice{name}")(*arguments)
-    except (_library().NVMLError, AttributeError):
+    except Exception:  # for a function that the driver lacks, pynvml raises an error outside its own hierarchy
         return None
 
 
@@ -144,7 +144,9 @@ def _read_gpu(index: int) -> Gpu:
     handle = _handle(index)
     memory, rates = _query("GetMemoryInfo", handle), _query("GetUtilizationRates", handle)
     users = None
-    if (processes := _query("GetComputeRunningProcesses", handle)) is not None:
+    if (processes := _query("GetComputeRunningProcesses", handle)) is None:
+        processes = _query("GetComputeRunningProcesses_v2", handle)
+    if processes is not None:
         processes += _query("GetMPSComputeRunningProcesses", handle) or []
         users = [User(process.pid, process.usedGpuMemory and process.usedGpuMemory >> 20) for process in processes]
     return Gpu(

@@ -86,12 +86,12 @@ def _load_inline(write_and_load: Callable[..., Any], /, *args: Any, **kwargs: An
     given = _arguments(write_and_load, args, kwargs)
     if not given:
         return write_and_load(*args, **kwargs)
-    with _exclusive(given.get("build_directory") or _torch()._get_build_directory(given["name"], False)):
+    with _exclusive(given.get("build_directory") or _default_folder(given["name"])):
         return write_and_load(*args, **kwargs)
 
 
 def _import_backend(execute: Callable[[], None], backend: ModuleType) -> None:
-    with _exclusive(_torch()._get_build_directory(BACKENDS[backend.__name__], False)), _within_memory():
+    with _exclusive(_default_folder(BACKENDS[backend.__name__])), _within_memory():
         execute()
 
 
@@ -152,6 +152,11 @@ def _check_toolchain(name: str, with_cuda: bool | None, sources: list[Any]) -> N
                 say_once(f"the build of {name} will probably fail. {mismatch}")
     if lacks:
         raise BuildError(f"Cannot build {name}: {' '.join(map(str, lacks))}")
+
+
+def _default_folder(name: str) -> Path:
+    """torch would make the folder, which the holder of the lock may just be deleting."""
+    return Path(_torch()._get_build_directory("", False), name)
 
 
 def _arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -102,7 +102,7 @@ class Scanner:
     def _open(self, stream: _Stream, rank: int | None, text: str) -> None:
         if stream.open_error and stream.open_error.is_crash:
             self._keep(stream.open_error, stream)
-        stream.is_chained |= text.lower().startswith("original traceback")
+        stream.is_chained |= "original traceback" in text.lower()
         if rank is None and stream.is_chained and stream.last_error:
             rank = stream.last_error.rank
         elif rank is None and stream.announced_ranks:

@@ -183,6 +183,10 @@ def compute_in_child(model):
     subprocess.run([sys.executable, "-c", code])
 
 
+def mark_progress(model):
+    time.sleep(0.2)
+
+
 def nap(model):
     time.sleep(LONG_S)
 
