@@ -25,7 +25,8 @@ def large_log() -> None:
         with open(lab.folder / "run.log", "w") as log:
             for epoch in range(1000):
                 log.write(f"\x1b[32mEpoch {epoch}\x1b[0m:  45%|####5     | 90/200 [00:09<00:11, loss=0.123]\r" * 14300)
-            log.write('\n[rank3]: Traceback (most recent call last):\n[rank3]: File "t.py", line 1\n[rank3]: go()\n[rank3]: KeyError: 1\n')
+            for line in ("Traceback (most recent call last):", 'File "t.py", line 1', "go()", "KeyError: 1"):
+                log.write(f"\n[rank3]: {line}")
         began = time.perf_counter()
         job = lab.start(*harness.GPUGUARD, "explain", "run.log")
         peak_mb = os.wait4(job.pid, 0)[2].ru_maxrss / 1000

@@ -11,7 +11,14 @@ from common import new_lab, zygote
 from verdicts import DEATHS, PROVABLE, STALLS, is_right, options
 
 AT_ONCE = 5
-LOOKALIKES = ["doze", "barrier_from_two_lines", "reduce_asynchronously", "reduce_in_pair", "send_late", "nap_as_expected"]
+LOOKALIKES = [
+    "doze",
+    "barrier_from_two_lines",
+    "reduce_asynchronously",
+    "reduce_in_pair",
+    "send_late",
+    "nap_as_expected",
+]
 HOGS = [
     "while True: pass",
     "import os\nwhile True:\n with open('hog', 'wb') as file: file.write(bytes(32 << 20)); os.fsync(file.fileno())",

@@ -71,7 +71,11 @@ def nvrx(wheel: str) -> None:
     for _ in range(6):
         with new_lab() as lab:
             launcher = [sys.executable, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher", "--nproc-per-node=3"]
-            launcher += [f"--rdzv-endpoint=127.0.0.1:{harness.free_port()}", "--local-addr=127.0.0.1", "--max-restarts=0"]
+            launcher += [
+                f"--rdzv-endpoint=127.0.0.1:{harness.free_port()}",
+                "--local-addr=127.0.0.1",
+                "--max-restarts=0",
+            ]
             launcher += [f"--ft-rank-heartbeat-timeout={TIMEOUT_S}", "--ft-initial-rank-heartbeat-timeout=60"]
             launcher += ["--ft-enable-nic-healthcheck=false", "--ft-enable-nic-monitor=false"]
             path = os.pathsep.join([wheel, str(harness.PROGRAMS), lab.environment["PYTHONPATH"]])

@@ -136,7 +136,8 @@ def test_an_oversized_dump_and_an_empty_folder(tmp_path):
 
 def test_text_from_a_log_stays_text(lab):
     attack = '<script>alert(1)</script><img src=x onerror="alert(2)">'
-    log = f'Traceback (most recent call last):\n  File "<b>{attack}", line 1, in <i>\n    {attack}\nValueError: {attack}\x1b]0;t\x07'
+    log = f'Traceback (most recent call last):\n  File "<b>{attack}", line 1, in <i>\n    {attack}\n'
+    log += f"ValueError: {attack}\x1b]0;t\x07"
     job = lab.run(*GPUGUARD, "explain", "--html=page.html", stdin=lab.script(log, "run.log"))
     tags, parser = set(), HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.update([tag, *(name for name, _ in attributes)])

@@ -113,7 +113,12 @@ def nccl_timeouts(*operations):
 
 
 def raised(error, rank=1):
-    lines = ["Traceback (most recent call last):", '  File "/home/me/train.py", line 9, in step', "    go()", *error.splitlines()]
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "/home/me/train.py", line 9, in step',
+        "    go()",
+        *error.splitlines(),
+    ]
     return "".join(f"[rank{rank}]: {line}\n" for line in lines)
 
 
@@ -124,21 +129,61 @@ def raised(error, rank=1):
         (nccl_timeouts("ALLREDUCE", "BROADCAST", "ALLREDUCE"), "collective_mismatch", [1], "same order"),
         (nccl_timeouts("ALLREDUCE", "ALLREDUCE"), "transport_stalled", [], "doctor"),
         (nccl_timeouts("ALLREDUCE", None, "ALLREDUCE"), "unknown", [], "gpuguard run"),
-        (raised("torch.distributed.DistBackendError: NCCL error\nDuplicate GPU detected : rank 1"), "rank_exception", [1], "one GPU"),
+        (
+            raised("torch.distributed.DistBackendError: NCCL error\nDuplicate GPU detected : rank 1"),
+            "rank_exception",
+            [1],
+            "one GPU",
+        ),
         (raised("RuntimeError: Ninja is required to load C++ extensions"), "jit_build_failed", [1], "ninja"),
-        (raised("FileNotFoundError: [Errno 2] No such file or directory: '/c/torch_extensions/x/lock'"), "jit_lock", [1], "clean"),
-        (raised("RuntimeError: DataLoader worker (pid 5) is killed by signal: Bus error."), "rank_exception", [1], "/dev/shm"),
-        (raised("torch.distributed.DistNetworkError: EADDRINUSE, address already in use", 0), "rank_exception", [0], "MASTER_PORT"),
-        ("gsplat: No CUDA toolkit found.\n" + raised("AttributeError: 'NoneType' object has no attribute 'f'"), "jit_build_failed", [], "toolkit"),
-        ("[F glutil.cpp:332] eglInitialize() failed\nAborted (core dumped)", "rank_exception", [0], "context_type=cuda"),
+        (
+            raised("FileNotFoundError: [Errno 2] No such file or directory: '/c/torch_extensions/x/lock'"),
+            "jit_lock",
+            [1],
+            "clean",
+        ),
+        (
+            raised("RuntimeError: DataLoader worker (pid 5) is killed by signal: Bus error."),
+            "rank_exception",
+            [1],
+            "/dev/shm",
+        ),
+        (
+            raised("torch.distributed.DistNetworkError: EADDRINUSE, address already in use", 0),
+            "rank_exception",
+            [0],
+            "MASTER_PORT",
+        ),
+        (
+            "gsplat: No CUDA toolkit found.\n" + raised("AttributeError: 'NoneType' object has no attribute 'f'"),
+            "jit_build_failed",
+            [],
+            "toolkit",
+        ),
+        (
+            "[F glutil.cpp:332] eglInitialize() failed\nAborted (core dumped)",
+            "rank_exception",
+            [0],
+            "context_type=cuda",
+        ),
         ("WARNING:root:Lock file exists in build directory: '/c/nvdiffrast_plugin/lock'", "jit_lock", [0], "clean"),
         ("Setting up PyTorch plugin\nKilled\n", "rank_killed", [0], "MAX_JOBS"),
-        ("MEMBER: 1/3\nMEMBER: 2/3\n" + raised("DistStoreError: Timed out after 61 seconds waiting for clients.", 0), "rendezvous_incomplete", [2], "MASTER_ADDR"),
+        (
+            "MEMBER: 1/3\nMEMBER: 2/3\n" + raised("DistStoreError: Timed out after 61 seconds waiting for clients.", 0),
+            "rendezvous_incomplete",
+            [2],
+            "MASTER_ADDR",
+        ),
         ("[rank: 2] Child process with PID 7 terminated with code -9. Forcefully", "rank_killed", [2], "out-of-memory"),
-        (raised("KeyError: 1").replace("[rank1]: ", "") + "GPU available: True\nEpoch 0: 5%", "unknown", [], "gpuguard run"),
+        (
+            raised("KeyError: 1").replace("[rank1]: ", "") + "GPU available: True\nEpoch 0: 5%",
+            "unknown",
+            [],
+            "gpuguard run",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 24 else "",
-)  # fmt: skip
+)
 def test_known_messages(log, cause, ranks, advice):
     assert advice in assert_reads_as(log, cause, ranks).verdict.advice[0]
 

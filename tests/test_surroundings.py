@@ -170,7 +170,8 @@ def test_leftovers_are_those_of_a_job_that_lost_both_its_sentinel_and_its_main_p
     os.kill(job.pid, 9)
     orphans = wait_for(lambda: job.status and leftovers())
     assert len(orphans) == 3
-    only_ours = f"from lit_gpuguard.link import marks\nall = marks.leftovers\nmarks.leftovers = lambda: [p for p in all() if p.pid in {orphans}]"
+    only_ours = "from lit_gpuguard.link import marks\nfind = marks.leftovers\n"
+    only_ours += f"marks.leftovers = lambda: [process for process in find() if process.pid in {orphans}]"
     environment = {"TEST_STARTUP_FILE": str(lab.script(only_ours))}
     assert lab.run(*GPUGUARD, "clean", env=environment).output.count("leftover process") == 3 and leftovers()
     assert lab.run(*GPUGUARD, "clean", "--yes", env=environment).status == 0 and not leftovers()

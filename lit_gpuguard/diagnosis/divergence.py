@@ -115,7 +115,11 @@ def _sides(meeting: Meeting) -> list[Side]:
 def _trace_back(one: Side, other: Side, ranks: dict[int, Rank]) -> None:
     """Move both sides to an earlier call that one of them made in addition, if there is such a call."""
     ours, theirs = (
-        {c.seq: c for c in ranks[side.ranks[0]].collectives if c.group == side.call.group and 0 < c.seq <= side.call.seq}
+        {
+            c.seq: c
+            for c in ranks[side.ranks[0]].collectives
+            if c.group == side.call.group and 0 < c.seq <= side.call.seq
+        }
         for side in (one, other)
     )
     if shift := _find_shift(ours, theirs):

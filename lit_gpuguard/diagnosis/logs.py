@@ -41,6 +41,7 @@ STAGES = (
     Stage("`trainer.fit` stopped", "the end of fit", "a collective or a checkpoint that only rank 0 calls"),
     Stage("testing dataloader", "testing", "a metric that only some ranks compute, or a long export"),
 )
+CUT_OFF = "an exception whose message is cut off"
 _RERUN = "Run it again under `gpuguard run -- ...`, which names the rank and the line."
 _SIGNALS = {"killed": "SIGKILL", "out of memory": "SIGKILL", "segmentation fault": "SIGSEGV", "aborted": "SIGABRT"}
 _SIGNALS |= {"bus error": "SIGBUS", "illegal instruction": "SIGILL"}
@@ -138,6 +139,9 @@ def _explain_error(first: LoggedError, errors: list[LoggedError], facts: LogFact
         return Verdict(known.cause, [], "The ranks disagreed about a collective.", [known.advice], location)
     is_alone = (facts.world_size or 1) == 1 and all(error.rank is None for error in facts.errors)
     rank = first.rank if first.rank is not None else facts.death.rank if facts.death else 0 if is_alone else None
+    if first.type == CUT_OFF and not is_alone and not (facts.death and facts.death.rank == rank):
+        summary = "The log ends inside a traceback, which may be a victim's. Its last line would tell."
+        return Verdict(Cause.UNKNOWN, [], summary, ["Explain the whole log.", _RERUN], location)
     if known and not first.type:
         who = ranks_do([rank], "failed") if rank is not None else "The run failed"
         return Verdict(known.cause, [] if rank is None else [rank], f"{who}: {first.message[:300]}", [known.advice])

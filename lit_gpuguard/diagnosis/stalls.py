@@ -29,7 +29,7 @@ def explain_stall(culprits: list[Rank], others_wait: bool) -> Verdict:
         summary = f"{ranks_do(numbers, 'waits', 'wait')} for the lock of an extension build."
         advice = "`gpuguard clean` lists stale locks. guard_jit(), called before the build, prevents them."
         return Verdict(Cause.JIT_LOCK, numbers, summary, [advice], location)
-    if not first.quiet_s:
+    if not first.pid:  # only its history is known
         summary = f"{ranks_do(numbers, 'never issued')} the collective that the others wait in."
         return Verdict(Cause.RANK_STALLED, numbers, summary, [_IF_ONLY_HISTORIES], location)
     summary = f"{ranks_do(numbers, 'has', 'have')} made no progress for {duration(first.quiet_s)}"

@@ -13,7 +13,7 @@ _HOOK = slice(24, 88)
 
 
 class Heartbeat:
-    """Each cell has one writer: the training thread beats, and the reporter thread pulses."""
+    """Each counter has one writer: the training thread beats, and the reporter thread pulses."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -33,8 +33,10 @@ class Heartbeat:
         self._cells[_STEP] = step
         self._cells[_BEATS] += 1
 
-    def pulse(self, hook: str | None) -> None:
+    def pulse(self, hook: str | None, step: int | None) -> None:
         """Progress between two beats: another collective, or another hook."""
+        if step is not None:
+            self._cells[_STEP] = step
         if hook is not None:
             self._memory[_HOOK] = _pack(hook)
         self._cells[_PULSES] += 1

@@ -1,5 +1,6 @@
 """The messages. A process tells its ``State`` whenever that changes, and answers each ``Ask`` in two parts."""
 
+import os
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
@@ -50,6 +51,8 @@ class State:
     """A process is a rank, the launcher that waits for the ranks, or else a rank's helper."""
 
     name: str = ""
+    parent_pid: int = field(default_factory=os.getppid)
+    """A helper may be gone before the sentinel can look this up."""
     rank: Optional[int] = None
     launcher: bool = False
     plan: Optional[Plan] = None

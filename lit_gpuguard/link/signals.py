@@ -4,7 +4,7 @@ They are real-time signals, because SLURM's requeueing and many scripts use SIGU
 """
 
 DUMP_SIGNAL = 41
-"""Write all stacks. This can crash a process whose other threads are running."""
+"""Write all stacks, and stand still. This can crash a process whose other threads are running."""
 
 EXIT_SIGNAL = 42
 """Exit at once. It stands in for SIGKILL where the process is the first of its container."""

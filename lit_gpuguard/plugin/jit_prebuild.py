@@ -57,7 +57,7 @@ class JITPrebuildLogic:
         if trainer.local_rank == 0:
             board.post(f"node/{trainer.node_rank}", "")
         # Nobody goes on to Lightning's barrier, and to its timeout, while another node builds.
-        if board.count_in("loaded") == trainer.world_size:
+        if board.count_in("loaded") >= trainer.world_size:
             board.post("all", "")
         _wait_for(board, "all")
 

@@ -57,8 +57,10 @@ class Progress:
 
     # The reporter thread calls these two, while training goes on.
 
-    def current_hook(self) -> str | None:
-        return getattr(getattr(self.trainer, "lightning_module", None), "_current_fx_name", None)
+    def position(self) -> tuple[str | None, int | None]:
+        if (trainer := self.trainer) is None or (module := trainer.lightning_module) is None:
+            return None, None
+        return getattr(module, "_current_fx_name", None), trainer.global_step
 
     def loops(self, stack: Stack) -> list[Loop]:
         trainer, first_epoch, batches = self.trainer, self._first_epoch, dict(self._train_batches)

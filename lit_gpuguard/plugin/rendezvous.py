@@ -14,12 +14,13 @@ from lit_gpuguard.errors import PresetError
 from lit_gpuguard.gpu import auto, presets
 from lit_gpuguard.plugin.device_guard import DeviceGuardLogic, check_one_rank_per_gpu, identify_gpu
 from lit_gpuguard.rank import life, slow
-from lit_gpuguard.rank.store import Board
+from lit_gpuguard.rank.store import Board, separate_attempts
 
 
 @contextlib.contextmanager
 def joining(strategy: Any) -> Iterator[None]:
     """Encloses the creation of the process group."""
+    separate_attempts()
     trainer, name = strategy.lightning_module.trainer, strategy._guard_settings.nccl
     uses_nccl = strategy._get_process_group_backend() == "nccl"
     # Kept until the group exists, which then shares its server.

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlparse
 
 from lit_gpuguard.jit import guard
 from lit_gpuguard.plugin.namespaces import HangWatchdog, SafeDDP
-from lit_gpuguard.rank import collectives, helpers, jobs, life
+from lit_gpuguard.rank import collectives, helpers, jobs, life, store
 from lit_gpuguard.settings import Settings, is_disabled
 from lit_gpuguard.system.patching import after_import, wrap
 
@@ -43,6 +43,7 @@ def _init_process_group(init: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     if life.agent is not None and life.agent.training is not None:
         return init(*args, **kwargs)  # SafeDDP is in charge
     collectives.turn_recorder_on()
+    store.separate_attempts()
     try:
         _begin(inspect.signature(init).bind(*args, **kwargs).arguments)
     except (TypeError, KeyError, ValueError):
@@ -62,9 +63,9 @@ def _begin(given: dict[str, Any]) -> None:
         else int(parse_qs(url.query).get(name, [""])[0] or os.environ[name.upper()])
         for name in ("rank", "world_size")
     )
-    store, address = given.get("store"), None
-    if store is not None:
-        address = (store.host, store.port) if hasattr(store, "port") else None
+    own_store, address = given.get("store"), None
+    if own_store is not None:
+        address = (own_store.host, own_store.port) if hasattr(own_store, "port") else None
     elif url.scheme == "env":
         address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     elif url.hostname and url.port:

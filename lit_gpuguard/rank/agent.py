@@ -21,7 +21,7 @@ from lit_gpuguard.rank import collectives, frames, native
 from lit_gpuguard.system import terminal
 
 _PULSE_EVERY_S = 0.25
-_LONGEST_HOLD_S = 15.0
+_LONGEST_HOLD_S = 40.0
 _LONGEST_ENDING_S = 330.0
 # Reports get pasted into public trackers.
 _SHOWN_VARIABLES = re.compile(
@@ -35,7 +35,8 @@ _SHOWN_VARIABLES = re.compile(
 class Training(Protocol):
     """What only the training framework knows."""
 
-    def current_hook(self) -> str | None: ...
+    def position(self) -> tuple[str | None, int | None]:
+        """The current hook and step."""
 
     def loops(self, stack: Stack) -> list[Loop]: ...
 
@@ -60,7 +61,7 @@ class Agent:
         self._channel = channel
         self._sentinel = sentinel
         self._recorder = collectives.Recorder()
-        self._last_pulse: tuple[str | None, object] = (None, {})
+        self._last_pulse: tuple[object, ...] = (None, None, {})
         self._updating = threading.RLock()
         self._in_torch = threading.RLock()
         self._torch_is_usable = True
@@ -165,12 +166,12 @@ class Agent:
             if self.state.rank is None or not self._torch_is_usable:
                 return
             training = self.training
-            hook = training.current_hook() if training else None
-            now = (hook, collectives.read_counters())
+            hook, step = training.position() if training else (None, None)
+            now = (hook, step, collectives.read_counters())
         if now != self._last_pulse:
             left_hook = self._last_pulse[0] is not None and hook is None
             self._last_pulse = now
-            self.heartbeat.pulse("" if left_hook else hook)
+            self.heartbeat.pulse("" if left_hook else hook, step)
 
     def _history(self, stack: Stack, full: bool) -> History:
         with self._in_torch:

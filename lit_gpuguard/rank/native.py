@@ -33,9 +33,11 @@ class NativeHooks:
         faulthandler.disable()
         faulthandler.enable(self.stack_file)
         faulthandler.unregister(DUMP_SIGNAL)
-        faulthandler.register(DUMP_SIGNAL, self.stack_file)
+        libc = ctypes.CDLL(None)
+        # The signal cuts a sleep or a poll short. The thread pauses after the dump, so that a judged job stays put.
+        libc.signal(DUMP_SIGNAL, libc.pause)
+        faulthandler.register(DUMP_SIGNAL, self.stack_file, chain=True)
         if os.getpid() == 1:  # a container's first process ignores SIGKILL from inside
-            libc = ctypes.CDLL(None)
             libc.signal(EXIT_SIGNAL, libc._exit)
         _swap_wakeup_fd(expected=-1, new=self._signal_writer)
 

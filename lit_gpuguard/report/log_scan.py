@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from lit_gpuguard.diagnosis.evidence import Frame
-from lit_gpuguard.diagnosis.logs import STAGES, Death, LogFacts, LoggedError, Timeout
+from lit_gpuguard.diagnosis.logs import CUT_OFF, STAGES, Death, LogFacts, LoggedError, Timeout
 from lit_gpuguard.diagnosis.signatures import is_echo, recognise
 
 _MOST_KEPT = 2048
@@ -67,7 +67,7 @@ class Scanner:
     def finish(self) -> LogFacts:
         for stream in self._streams.values():
             if (error := stream.open_error) and error.frames:
-                error.type = error.type or "an exception whose message is cut off"
+                error.type = error.type or CUT_OFF
                 self._keep(error, stream)
         return self._facts
 

@@ -29,7 +29,7 @@ def mute(job: Job) -> None:
 
 def is_writing_checkpoint(job: Job) -> bool:
     """By the latest stacks."""
-    running = [member for member in job.local if member.alive and not member.stopped]
+    running = [member for member in job.local if member.alive and not (member.stopped or member.frozen)]
     return any(stacks.writes_checkpoint(Process(threads=member.threads)) for member in running)
 
 

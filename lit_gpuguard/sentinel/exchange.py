@@ -69,7 +69,8 @@ class Exchange:
         self.outgoing = (Bulletin(), Evidence([]))
         self.nodes: dict[int, Node] = {}
         self.hub_heard_at: float | None = None
-        self.connected = False
+        self.connected = self.has_failed = False
+        self.began_at = time.monotonic()
         self.someone_is_unguarded = False
         self.rounds = 0
         self._store = store
@@ -92,7 +93,7 @@ class Exchange:
                 self.someone_is_unguarded = bool(self._read("unguarded"))
                 self.rounds += 1
             except (RuntimeError, OSError):
-                self._client, self.connected = None, False
+                self._client, self.connected, self.has_failed = None, False, True
             time.sleep(_EVERY_S)
 
     def _collect(self) -> None:

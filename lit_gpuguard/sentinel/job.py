@@ -154,7 +154,7 @@ class Job:
     def _place(self, member: Member, state: State) -> bool:
         """Give the member the role that it claims. Return whether it is free."""
         if not member.ancestors:
-            member.ancestors = procfs.ancestors(member.process.pid) or [0]
+            member.ancestors = [state.parent_pid, *procfs.ancestors(state.parent_pid)]
             member.send(messages.Welcome(os.getpid()))
         if state.rank is not None and self.ranks.setdefault(state.rank, member) is not member:
             member.send(messages.Dismiss("another job on this machine has the same rendezvous. This one is unguarded."))

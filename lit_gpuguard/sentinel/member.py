@@ -47,7 +47,7 @@ class Member:
         self.owes_stacks = self.owes_history = 0
         self.sampled_at: int | None = None
         """The progress at which ``threads`` and ``history`` were asked for."""
-        self.stopped = False
+        self.stopped = self.frozen = False
         self._fds = channel.fds if channel else []
         self._exit: Exit | None = None
         self._exited_at = self._failed_at = self._signalled_at = 0.0

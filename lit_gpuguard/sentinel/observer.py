@@ -99,6 +99,7 @@ class Observer:
         unread = [m for m in members if m.channel and not m.threads and procfs.catches(m.process.pid, DUMP_SIGNAL)]
         for member in unread:
             member.process.send(DUMP_SIGNAL)
+            member.frozen = True
             if member.stopped:
                 member.process.send(signal.SIGCONT)
         if unread:

@@ -62,9 +62,13 @@ class Watch:
         evidence = self._world.glance()
         interrupted = self._is_judged or self._condemned or self._job.orphaned or policy.is_interrupted(evidence)
         failed = not interrupted and not self._warned_of_failure and policy.has_certainly_failed(evidence)
-        interrupted_s, failed_s = self._lasts("interrupt", interrupted), self._lasts("failure", failed)
+        is_meeting = self._world.is_meeting
+        interrupted_s = self._lasts("interrupt", interrupted)
+        failed_s = self._lasts("failure", failed and ("early" if is_meeting else "now"))
         if interrupted:
             self._wind_down(evidence, interrupted_s)
+        elif is_meeting:
+            self._job.paused = None
         elif failed:
             self._settle(evidence, failed_s, plan)
         elif self._world.decides:

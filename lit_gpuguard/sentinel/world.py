@@ -14,6 +14,7 @@ _SILENT_AFTER_S = 4.0
 _FOREIGN_AFTER_S = 3.0
 """Where the launcher does not say which ranks are local, one that stays unseen for this long is on another node."""
 _ANSWER_WITHIN_S = 8.0
+_MEET_WITHIN_S = 20.0
 _SAMPLED_FIELDS = (
     "threads",
     "children",
@@ -40,6 +41,16 @@ class World:
         """The hub decides for all. A node that does not hear it decides for itself."""
         heard_at = self._exchange.hub_heard_at if self._exchange else None
         return heard_at is None or time.monotonic() - heard_at > _SILENT_AFTER_S
+
+    @property
+    def is_meeting(self) -> bool:
+        """Whether the sentinels have yet to find one another, which takes an import of torch. Verdicts wait for it."""
+        job, exchange = self._job, self._exchange
+        if exchange is None or exchange.has_failed or time.monotonic() - exchange.began_at > _MEET_WITHIN_S:
+            return False
+        heard = sum(len(node.bulletin.evidence.ranks) for node in exchange.nodes.values())
+        is_complete = heard >= len(job.absentees) if self._is_hub else exchange.hub_heard_at is not None
+        return self._has_joined() and not is_complete
 
     def wants_sample(self) -> bool:
         return self._observer.wants_sample() or any(node.bulletin.wants_sample for node in self._heard())
