@@ -20,9 +20,8 @@ def paired_fits() -> None:
     ratios = [guarded / stock for stock, guarded in found["step_s"]]
     low, _, high = statistics.quantiles(ratios)
     print(f"Stock step: {1e3 * statistics.median(stock for stock, _ in found['step_s']):.2f} ms")
-    print(
-        f"Step time over stock's: median {statistics.median(ratios):.3f} (quartiles {low:.3f}, {high:.3f}, n={len(ratios)})"
-    )
+    quartiles = f"quartiles {low:.3f} and {high:.3f}, n={len(ratios)}"
+    print(f"Step time over stock's: median {statistics.median(ratios):.3f} ({quartiles})")
     print(f"Start of a fit, over stock's: {spread([guarded - stock for stock, guarded in found['start_s']], 's', 3)}")
 
 

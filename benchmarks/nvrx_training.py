@@ -9,7 +9,7 @@ from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
 
 sys.argv[1:] = [json.dumps({"guard": None, "start": "popen", "faults": [["block", "step", 1, 3]]})]
 
-import train
+import train  # noqa: E402  (it reads its options on import)
 
 client = RankMonitorClient()
 
