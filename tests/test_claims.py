@@ -1,8 +1,10 @@
 """``claim_gpus``, through the real pynvml."""
 
 import os
+import shutil
 import signal
 import sys
+import tempfile
 
 import fake_gpus
 import pytest
@@ -108,11 +110,13 @@ def test_torchruns_ranks_share_one_claim(lab):
     assert outcome(start(lab, "- - - -", 2)) == [2, 3]
 
 
+def test_the_tasks_of_one_slurm_step_share_one_claim(lab):
+    steps = [{"SLURM_JOB_ID": "7", "SLURM_STEP_ID": step, "SLURM_STEP_NUM_TASKS": "2"} for step in "001"]
+    assert [outcome(start(lab, "- - - -", 2, env=step)) for step in steps] == [[0, 1], [0, 1], [2, 3]]
+
+
 @pytest.mark.root
 def test_claims_are_exclusive_between_users(lab, request):
-    import shutil
-    import tempfile
-
     folder = tempfile.mkdtemp(dir="/tmp")  # the test's own folder is closed to others
     request.addfinalizer(lambda: shutil.rmtree(folder))
     os.chmod(folder, 0o777)

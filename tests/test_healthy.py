@@ -1,5 +1,6 @@
 """Runs that look stuck and are not. Each must finish, with no report and the weights of stock DDP."""
 
+import ctypes
 import http.server
 import os
 import signal
@@ -105,6 +106,23 @@ def test_an_exception_that_every_rank_handles_before_training_again(lab, stock_w
     job = lab.train(start="popen", story="sweep", faults=[["nap", "pruned", 1, None]], settings=TIGHT)
     lab.assert_healthy(job)
     assert lab.weights() == stock_weights()
+
+
+def test_a_rank_that_has_done_its_part_destroys_the_group_and_exits(lab):
+    lab.assert_healthy(lab.train(start="popen", faults=[["gather_and_destroy", "end", "all", None]]))
+
+
+def test_a_native_debugger(lab):
+    job = lab.train(faults=[["wait_for_file", "step", 1, 2]], settings={"hang_timeout": 5}).wait_for_output("planted")
+    pid, libc = int(job.output.partition("wait_for_file in ")[2].split()[0]), ctypes.CDLL(None)
+    attach, detach = 16, 17
+    if libc.ptrace(attach, pid, 0, 0):
+        pytest.skip("needs ptrace")
+    os.waitpid(pid, 0)
+    time.sleep(8)
+    lab.script("", "go")
+    libc.ptrace(detach, pid, 0, 0)
+    lab.assert_healthy(job)
 
 
 def test_the_learning_rate_finder(lab, stock_weights):

@@ -8,7 +8,7 @@ import builds
 import pytest
 from builds import EXTENSION, compiles
 from conftest import TORCH
-from harness import GPUGUARD, torchrun, wait_for
+from harness import GPUGUARD, free_port, torchrun, wait_for
 
 file_is_lock = pytest.mark.skipif(TORCH >= (2, 14), reason="from torch 2.14 the lock file cannot go stale")
 
@@ -95,6 +95,16 @@ def test_a_lock_that_may_be_another_hosts_ends_the_run_with_its_path(lab):
     assert lock.exists()
 
 
+@file_is_lock
+def test_an_interrupted_waiter_is_not_taken_for_the_owner_of_another_hosts_lock(lab):
+    lock = lab.script("", "extensions/tiny/lock")
+    shared = lab.script("import lit_gpuguard.jit.baton as baton\nbaton.is_shared = lambda folder: True", "shared.py")
+    for _ in range(2):
+        job = lab.start(EXTENSION, "plain", "guarded", env={"TEST_STARTUP_FILE": str(shared)})
+        os.kill(job.wait_for_output("waiting for the lock").pid, signal.SIGKILL)
+        assert job.wait().status and lock.exists()
+
+
 def test_a_file_system_that_cannot_lock(lab):
     source = (
         "import errno, fcntl, os\nreal = fcntl.lockf\ndef lockf(fd, how):\n"
@@ -174,8 +184,6 @@ def test_a_failed_prebuild_ends_all_ranks_and_is_not_repeated(lab, guard):
 
 
 def test_nodes_with_their_own_caches_build_once_each(lab):
-    from harness import free_port
-
     port, options = free_port(), {"start": "popen", "ranks": 2, "prebuild": ["builds_on_import"]}
     nodes = [
         lab.train(
@@ -215,12 +223,14 @@ def test_clean_lists_then_removes_and_spares_live_and_whole_builds(lab):
     start_stalled(lab, "plain", "guarded")
     lab.close()
     live = start_stalled(lab, "gsplat", at="linking")
+    lab.script("build app: link main.o\n", "extensions/not-torchs/build.ninja")
+    lab.script("", "extensions/not-torchs/lock")
     nobody_left = {"TEST_STARTUP_FILE": str(lab.script("from lit_gpuguard.link import marks\nmarks.leftovers = list"))}
     listed = json.loads(lab.run(*GPUGUARD, "clean", "--json", env=nobody_left).output)["builds"]
     folder = lab.folder / "extensions" / "tiny"
     expected = [("stale lock", str(folder / "lock"))] * (TORCH < (2, 14)) + [("half-finished build", str(folder))]
     assert [(item["kind"], item["path"]) for item in listed] == expected and folder.exists()
     assert lab.run(*GPUGUARD, "clean", "--yes", env=nobody_left).status == 0
-    assert sorted(path.name for path in folder.parent.glob("[!.]*")) == ["gsplat_cuda", "nerfacc_cuda"]
+    assert sorted(path.name for path in folder.parent.glob("[!.]*")) == ["gsplat_cuda", "nerfacc_cuda", "not-torchs"]
     (lab.folder / "linking").unlink()
     assert_loaded(live)

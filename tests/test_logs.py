@@ -169,7 +169,8 @@ def raised(error, rank=1):
         ("WARNING:root:Lock file exists in build directory: '/c/nvdiffrast_plugin/lock'", "jit_lock", [0], "clean"),
         ("Setting up PyTorch plugin\nKilled\n", "rank_killed", [0], "MAX_JOBS"),
         (
-            "MEMBER: 1/3\nMEMBER: 2/3\n" + raised("DistStoreError: Timed out after 61 seconds waiting for clients.", 0),
+            "MEMBER: 1/3\nMEMBER: 2/3\n"
+            + raised("DistStoreError: Timed out after 61 seconds waiting for clients. 2/3 clients joined.", 0),
             "rendezvous_incomplete",
             [2],
             "MASTER_ADDR",
@@ -186,6 +187,36 @@ def raised(error, rank=1):
 )
 def test_known_messages(log, cause, ranks, advice):
     assert advice in assert_reads_as(log, cause, ranks).verdict.advice[0]
+
+
+DEATH = "[rank: 3] Child process with PID 7 terminated with code {}.\n"
+HANDLED = (
+    "Starting with 4 processes\nEpoch 0: 1%\n" + raised("OSError: truncated").replace("[rank1]: ", "") + "Epoch 9: 1%\n"
+)
+WAITED = raised("DistStoreError: Timed out after 61 seconds waiting for clients. {} clients joined.", 0)
+SECOND_NODE = "".join(f"GLOBAL_RANK: {rank}, MEMBER: {rank + 1}/8\n" for rank in range(4, 8))
+
+
+@pytest.mark.parametrize(
+    ("log", "cause", "ranks"),
+    [
+        (HANDLED + raised("KeyError: 1", 3) + DEATH.format(1), "rank_exception", [3]),
+        (HANDLED + DEATH.format(-9), "rank_killed", [3]),
+        (raised("KeyError: 1") + "[rank1]:[W101 TCPStore.cpp:1] Connection was likely closed", "rank_exception", [1]),
+        (raised("ChunkedEncodingError: Connection reset by peer"), "rank_exception", [1]),
+        (raised("DistBackendError: store->get('0') got error: failed to recv, got 0 bytes"), "unknown", []),
+        (nccl_timeouts("ALLREDUCE", None, None, None) + "\n" + DEATH.format(-6), "unknown", []),
+        (SECOND_NODE + "failed (exitcode: -11) local_rank: 1 (pid: 5)", "rank_killed", [5]),
+        (SECOND_NODE + WAITED.format("7/8"), "rendezvous_incomplete", []),
+        ("MEMBER: 1/3\nMEMBER: 2/3\n" + WAITED.format("2/3"), "rendezvous_incomplete", [2]),
+        ("run.sh: line 3: 1234 Killed   python train.py", "rank_killed", [0]),
+        ("Starting with 2 processes\nSegmentation fault (core dumped)", "rank_killed", []),
+        ("slurmstepd: error: *** JOB 1 ON a CANCELLED AT 10:00 DUE TO TIME LIMIT ***", "unknown", []),
+    ],
+    ids=range(12),
+)
+def test_handled_errors_victims_and_other_nodes_are_not_blamed(log, cause, ranks):
+    assert_reads_as(log, cause, ranks)
 
 
 def test_any_interleaving_and_any_size_of_piece_reads_the_same(monkeypatch):

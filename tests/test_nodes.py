@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -108,8 +109,6 @@ def hosts():
 
 def start_on_hosts(lab, hosts):
     """Returns once node 0 has heard from node 1, while rank 1 waits for the file ``go``."""
-    import sys
-
     shared = {"GLOO_SOCKET_IFNAME": "wire", "MASTER_ADDR": "10.9.0.1", "MASTER_PORT": "29500", "LOCAL_RANK": "0"}
     constants = {"diagnosis.policy.CUT_OFF_S": 6, "diagnosis.policy.NOTICE_AFTER_S": 2}
     jobs = [

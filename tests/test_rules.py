@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from simulation import PLANTED, WAITING, simulate
 
-from lit_gpuguard.diagnosis import policy
+from lit_gpuguard.diagnosis import policy, recorder
 from lit_gpuguard.diagnosis.evidence import Collective, Evidence, Exit, Failure, Frame, Group, Loop, Rank, Thread
 from lit_gpuguard.diagnosis.policy import Limits
 from lit_gpuguard.diagnosis.rules import diagnose
@@ -127,6 +127,42 @@ def joining(seconds, idle_s):
 def test_each_limit_has_its_edge(survives, ends, limits):
     assert policy.expired_limit(survives, Waits(survives), limits) is None
     assert policy.expired_limit(ends, Waits(ends), limits)
+
+
+def test_the_rendezvous_follows_the_groups_own_timeout_and_nccls_connecting_is_a_first_collective():
+    patient = dataclasses.replace(joining(5000, idle_s=0), rendezvous=Group((0, 1), "nccl", 7200.0))
+    assert policy.expired_limit(patient, Waits(patient), Limits()) is None
+    for seconds, has_expired in ((119, False), (120, True)):
+        ranks = [rank(number, joined=False, quiet_s=seconds, waiting_s=seconds) for number in range(2)]
+        connecting = job(*ranks, rendezvous=patient.rendezvous)
+        assert bool(policy.expired_limit(connecting, Waits(connecting), Limits())) == has_expired
+        assert diagnose(connecting).cause == "transport_stalled"
+
+
+def test_a_clean_exit_with_an_unknown_history_proves_nothing():
+    evidence = job(rank(0, SCALAR), rank(1, exit=Exit(status=0), in_call=False, issued={}))
+    assert policy.proof_of_deadlock(Waits(evidence)) is None
+    evidence.ranks[1].issued = {"0": 0}
+    assert policy.proof_of_deadlock(Waits(evidence))
+
+
+@pytest.mark.parametrize(
+    ("facts", "allowed_s"), [({"idle_s": 1}, 5), ({}, 30), ({"in_call": False, "leaving": True}, 300)]
+)
+def test_after_an_interrupt_work_gets_more_time(facts, allowed_s):
+    evidence = job(rank(0, at=PLANTED, signal="SIGTERM", **facts))
+    assert [policy.is_stuck_after_interrupt(evidence, Waits(evidence), allowed_s + d) for d in (-1, 0)] == [False, True]
+
+
+def test_each_backend_of_a_mixed_group_has_its_own_numbers_and_a_remade_group_starts_empty():
+    def entry(backend, seq, record):
+        name = f"{backend}:all_reduce"
+        return {"process_group": ("0", ""), "profiling_name": name, "collective_seq_id": seq, "record_id": record}
+
+    mixed = {"0": Group((0, 1), "nccl"), "0/gloo": Group((0, 1))}
+    calls, issued = recorder.read([entry("gloo", 1, 0), entry("gloo", 2, 1), entry("nccl", 1, 0)], mixed, {}, 0, 1)
+    assert issued == {"0": 1, "0/gloo": 2} and len(calls) == 3
+    assert recorder.read([entry("gloo", 1, 0)], {"0": Group((0, 1))}, {"0": 0}, 0, 1) == ([], {"0": 0})
 
 
 def test_off_means_no_limit():

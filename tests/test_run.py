@@ -7,8 +7,11 @@ import signal
 import subprocess
 import sys
 
+import builds
 import pytest
 from harness import GPUGUARD, IMPATIENT, PROGRAMS, assert_verdict_is_last, line_of, torchrun, wait_for
+
+from lit_gpuguard.cli import status
 
 RUN = [*GPUGUARD, "run"]
 COUNT_SIGNALS = """
@@ -49,6 +52,13 @@ def test_a_rank_that_fails_before_it_joins(lab):
     lab.assert_verdict(splat(lab, "fork", "throw_early"), "rank_exited", [1])
 
 
+def test_the_ranks_agree_on_auto(lab):
+    choosing = "from lit_gpuguard.gpu import auto\nauto.choose = lambda gpus: 'no-p2p'"
+    lab.environment["TEST_STARTUP_FILE"] = str(lab.script(choosing))
+    report = lab.assert_verdict(splat(lab, "fork", "throw", "--nccl=auto"), "rank_exception", [1])
+    assert [rank["environment"]["NCCL_P2P_DISABLE"] for rank in report["ranks"]] == ["1", "1"]
+
+
 def test_loading_cameras_is_no_hang(lab):
     lab.assert_healthy(splat(lab, "fork", "load_cameras", constants=IMPATIENT))
 
@@ -84,8 +94,6 @@ def test_safeddp_is_guarded_once_and_takes_the_options(lab):
 
 
 def test_the_jit_guard_is_on(lab):
-    import builds
-
     job = builds.prepare(lab).run(*RUN, "--", sys.executable, builds.EXTENSION, "plain")
     assert "2 of 2 files done" in job.output and "answer 42" in job.output
 
@@ -139,8 +147,6 @@ def test_bad_use(lab, options):
 
 def own_jobs(lab):
     """Only this test's sentinels are asked, since other tests' jobs may be running."""
-    from lit_gpuguard.cli import status
-
     keys = [word for sentinel in lab.sentinels() for word in sentinel.cmdline() if word.startswith("job-")]
     return list(filter(None, (status._ask(key, with_stacks=False) for key in keys)))
 

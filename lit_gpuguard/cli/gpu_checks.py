@@ -22,6 +22,8 @@ def examine() -> Iterator[Finding]:
         if not gpus:
             raise nvml.Unavailable("the driver lists none")
         yield from map(_describe, gpus)
+        if any(entry.startswith("MIG-") for entry in visibility.entries() or ()):
+            raise nvml.Unavailable("only MIG slices are visible, and NCCL does not connect those")
         usable = [gpus[index] for index in visibility.visible_indices([gpu.uuid or "" for gpu in gpus])]
         yield Finding(Level.OK, "driver", f"{nvml.driver_version()}; {len(usable)} of {len(gpus)} GPUs are visible")
         if len(gpus) > 1:
@@ -55,6 +57,11 @@ def probe_paths(devices: dict[int, str], backend: str) -> Iterator[Finding]:
     preset, last = list(results.items())[-1]
     if results[None].problem is None:
         yield Finding(Level.OK, "probe", f"{backend} works on {len(devices)} GPUs, {_speed(last)}")
+        return
+    if last.lacks_room:
+        yield Finding(
+            Level.NOTE, "probe", f"the GPUs are too busy to be probed: {last.problem}", "Try when they are free."
+        )
         return
     lines, fixes = [f"with the default settings, {results[None].problem}"], []
     if last.problem is None:

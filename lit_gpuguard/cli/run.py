@@ -60,7 +60,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
     os.environ.update({f"GPUGUARD_{name.upper()}": value for name, value in given.items() if value is not None})
     if arguments.gpus is not None:
         claim_gpus(arguments.gpus, arguments.wait or 0)
-    if settings.nccl:
+    if settings.nccl and settings.nccl != "auto":  # on that, the ranks of all nodes agree at their rendezvous
         apply_nccl_preset(settings.nccl)
 
 

@@ -49,9 +49,11 @@ def awaited_in_vain(waits: Waits) -> list[int]:
     for meeting in waits.blocked:
         waiters = [waits.ranks[rank] for rank in meeting.pending]
         calls = {rank.call for rank in waiters if rank.in_call and not rank.failure}
+        unknown = set(meeting.unknown)
         rivals = list(meeting.pending) if meeting.conflicting else []
         for rank in (waits.ranks[number] for number in meeting.awaited + rivals if number in waits.ranks):
-            if is_going(rank) or (rank.failure and rank.failure.call in calls):
+            may_have_issued_it = rank.rank in unknown and not (rank.exit and (rank.exit.status or rank.exit.signal))
+            if (is_going(rank) and not may_have_issued_it) or (rank.failure and rank.failure.call in calls):
                 lost.add(rank.rank)
     return sorted(lost)
 

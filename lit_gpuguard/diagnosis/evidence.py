@@ -162,5 +162,7 @@ class Evidence:
     groups: dict[str, Group] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """What could not be read, and why."""
+    rendezvous: Optional[Group] = None
+    """The group that the ranks are joining, or have joined."""
     cut_off_s: float = 0.0
     """Time since a node that had been heard fell silent."""

@@ -37,11 +37,12 @@ STAGES = (
         "trainable params", "on_fit_start", "one rank that waits for a lock or a child process while the others wait"
     ),
     Stage("sanity checking", "the sanity check", "a stale build lock, a stuck loader worker, or sync_dist on one rank"),
-    Stage("epoch ", "training", _MISMATCH),
+    Stage("training: ", "training", _MISMATCH),
     Stage("`trainer.fit` stopped", "the end of fit", "a collective or a checkpoint that only rank 0 calls"),
     Stage("testing dataloader", "testing", "a metric that only some ranks compute, or a long export"),
 )
 CUT_OFF = "an exception whose message is cut off"
+TRAINING = next(index for index, stage in enumerate(STAGES) if stage.name == "training")
 _RERUN = "Run it again under `gpuguard run -- ...`, which names the rank and the line."
 _SIGNALS = {"killed": "SIGKILL", "out of memory": "SIGKILL", "segmentation fault": "SIGSEGV", "aborted": "SIGABRT"}
 _SIGNALS |= {"bus error": "SIGBUS", "illegal instruction": "SIGILL"}
@@ -58,6 +59,12 @@ class LoggedError:
     quote: str = ""
     is_crash: bool = False
     stage: int = 0
+    epoch: int = -1
+
+    @property
+    def is_echo(self) -> bool:
+        """The lines after the first may be other messages, but NCCL's errors put their point there."""
+        return is_echo(str(self) if self.type.startswith("Dist") else str(self).partition("\n")[0])
 
     def __str__(self) -> str:
         return ": ".join(filter(None, (self.type, self.message)))
@@ -73,6 +80,8 @@ class Death(NamedTuple):
     rank: int
     how: str
     quote: str
+    is_local: bool = False
+    """The number counts from the node's first rank."""
 
     @property
     def exit(self) -> Exit:
@@ -98,11 +107,16 @@ class LogFacts:
     joined: set[int] = field(default_factory=set)
     world_size: int | None = None
     stage: int = 0
+    epoch: int = -1
+    cancelled: str = ""
+    """The scheduler's line, if it ended the job."""
     ends_with_resource_tracker: bool = False
 
 
 def diagnose_log(facts: LogFacts) -> tuple[Verdict, Evidence, list[str]]:
     """Also returns the lines to quote."""
+    if facts.death and facts.death.is_local:
+        facts.death = facts.death._replace(rank=facts.death.rank + min(facts.joined, default=0))
     verdict, quotes = _first_error(facts) or _death(facts) or _interrupt(facts) or _timeouts(facts) or _no_error(facts)
     if facts.ends_with_resource_tracker:
         verdict.details.append("The resource_tracker warning is not the cause. It follows whenever a job is killed.")
@@ -119,11 +133,12 @@ Found = tuple[Verdict, list[str]]
 
 
 def _first_error(facts: LogFacts) -> Found | None:
-    real = [e for e in facts.errors if not (is_echo(str(e)) or e.is_crash or e.type == "KeyboardInterrupt")]
-    # An error that names no rank, and that the run got past, was handled. A warning about a lock yields to any error.
-    fatal = [error for error in real if error.rank is not None or error.stage == facts.stage]
-    fatal = fatal or [error for error in real if "toolkit" in error.message]
-    toolkit = [error for error in real if not error.type and "toolkit" in error.message and fatal]
+    real = [e for e in facts.errors if not (e.is_echo or e.is_crash or e.type == "KeyboardInterrupt")]
+    fatal = [error for error in real if not _was_survived(error, facts)]
+    if (death := facts.death) and not _only_suffered(death, facts):
+        fatal = _errors_behind(death, fatal)
+    # gsplat and nerfacc only warn of a missing toolkit, and fail much later. A warning of a lock yields to any error.
+    toolkit = [error for error in real if not error.type and "toolkit" in error.message and (fatal or not death)]
     ordered = sorted(toolkit + fatal, key=lambda error: not error.type and "lock" in error.message.lower())
     if not ordered:
         return None
@@ -131,6 +146,28 @@ def _first_error(facts: LogFacts) -> Found | None:
     if not first.type:  # the same message again, with its traceback, tells more
         first = next((e for e in fatal if e.type and recognise(str(e)) == recognise(first.message)), first)
     return _explain_error(first, fatal, facts), [first.quote]
+
+
+def _was_survived(error: LoggedError, facts: LogFacts) -> bool:
+    """Rank 0 can print another stage, or begin another epoch, after a different rank has died."""
+    if error.rank is None:
+        return error.stage < facts.stage or error.epoch < facts.epoch
+    return error.epoch + 1 < facts.epoch
+
+
+def _only_suffered(death: Death, facts: LogFacts) -> bool:
+    is_aborted_over_timeout = death.exit.signal == "SIGABRT" and bool(facts.timeouts)
+    echoed = any(error.is_echo and error.rank == death.rank for error in facts.errors)
+    return death.rank in facts.timeouts or echoed or is_aborted_over_timeout
+
+
+def _errors_behind(death: Death, errors: list[LoggedError]) -> list[LoggedError]:
+    """The dead rank's last error comes first. No exception leads to SIGKILL or SIGSEGV."""
+    own = [error for error in errors if error.rank == death.rank]
+    if not own and death.exit.signal in (None, "SIGABRT"):
+        own = [error for error in errors if error.rank is None and (error.type or death.exit.signal)]
+    last = [error for error in own if error.type][-1:] or own[:1]
+    return last + [error for error in errors if last and error.rank not in (None, death.rank)]
 
 
 def _explain_error(first: LoggedError, errors: list[LoggedError], facts: LogFacts) -> Verdict:
@@ -160,8 +197,7 @@ def _explain_error(first: LoggedError, errors: list[LoggedError], facts: LogFact
 
 def _death(facts: LogFacts) -> Found | None:
     death, crash = facts.death, next((error for error in facts.errors if error.is_crash), None)
-    suffered = set(facts.timeouts) | {error.rank for error in facts.errors if is_echo(str(error))}
-    if (death is None and crash is None) or (death and death.rank in suffered) or (facts.timeouts and not death):
+    if (death is None and (crash is None or facts.timeouts)) or (death and _only_suffered(death, facts)):
         return None
     exit = death.exit if death else Exit(signal=_SIGNALS.get(crash.type.lower() if crash else "", "a fatal signal"))
     number = death.rank if death else crash.rank if crash else None
@@ -192,12 +228,15 @@ def _interrupt(facts: LogFacts) -> Found | None:
 
 def _timeouts(facts: LogFacts) -> Found | None:
     """A rank that reports a timeout is a victim. One that reports none may only have been killed before it could."""
-    echoes = [error for error in facts.errors if is_echo(str(error))]
+    echoes = [error for error in facts.errors if error.is_echo]
     if not echoes and not facts.timeouts:
         return None
     quotes = [timeout.quote for timeout in facts.timeouts.values()] or [error.quote for error in echoes]
-    if any(stacks.in_rendezvous(tuple(e.frames)) or re.search("clients|initializing", str(e)) for e in echoes):
-        summary = f"{ranks_do(missing, 'never joined')}." if (missing := _missing(facts)) else "Not every rank joined."
+    if any(stacks.in_rendezvous(tuple(e.frames)) or re.search("client|initializing", str(e)) for e in echoes):
+        # One node's log has no MEMBER line from the ranks of any other.
+        counted = next(filter(None, (re.search(r"(\d+)/(\d+) clients", str(error)) for error in echoes)), None)
+        missing = _missing(facts) if counted and len(facts.joined) == int(counted[1]) else []
+        summary = f"{ranks_do(missing, 'never joined')}." if missing else "Not every rank joined the rendezvous."
         advice = "Check that the launcher starts devices x num_nodes processes, and that all reach MASTER_ADDR."
         return Verdict(Cause.RENDEZVOUS_INCOMPLETE, missing, summary, [advice]), quotes[:1]
     calls = _timed_out_calls(facts, echoes)
@@ -212,7 +251,7 @@ def _timeouts(facts: LogFacts) -> Found | None:
         return Verdict(Cause.TRANSPORT_STALLED, [], summary, [TRANSPORT_ADVICE]), quotes[:1]
     victims = set(facts.timeouts) | {error.rank for error in echoes if error.rank is not None}
     summary = f"{ranks_do(victims, 'lost') if victims else 'A rank lost'} a peer or timed out, which is only a symptom."
-    if victims and (silent := set(range(facts.world_size or 0)) - victims):
+    if victims and (silent := (facts.joined or set(range(facts.world_size or 0))) - victims):
         summary += f" The log has no such error from {name_ranks(silent)}: look there first."
     return Verdict(Cause.UNKNOWN, [], summary, [_RERUN], details=[f"Usual causes: {_MISMATCH}."]), quotes[:2]
 
@@ -239,8 +278,11 @@ def _no_error(facts: LogFacts) -> Found:
     details += [
         f"The run went on after: {error.quote}" for error in facts.errors[:1] if error.type != "KeyboardInterrupt"
     ]
-    summary = f"The log shows no error that ended the run. The furthest that it came is {stage.name}."
-    return Verdict(Cause.UNKNOWN, [], summary, [_RERUN], details=details), []
+    opening = (
+        "The scheduler ended the run, with no error" if facts.cancelled else "The log shows no error that ended it"
+    )
+    summary = f"{opening}. The furthest that it came is {stage.name}."
+    return Verdict(Cause.UNKNOWN, [], summary, [_RERUN], details=details), [facts.cancelled]
 
 
 def _missing(facts: LogFacts) -> list[int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Optional
 
 from lit_gpuguard.diagnosis import departures, stacks
 from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Evidence, Rank
-from lit_gpuguard.diagnosis.rules import at_rendezvous
+from lit_gpuguard.diagnosis.rules import at_rendezvous, is_connecting
 from lit_gpuguard.diagnosis.waits import Meeting, Waits
 from lit_gpuguard.diagnosis.words import duration
 
@@ -16,6 +16,7 @@ NOTICE_AFTER_S = 30.0
 IDLE_CULPRIT_S = 300.0
 FIRST_COLLECTIVE_S = 120.0
 ALL_IDLE_S = 1800.0
+CHECKPOINT_S = 300.0
 CUT_OFF_S = 60.0
 STUCK_AFTER_INTERRUPT_S = 5.0
 _DEFAULT_GROUP_TIMEOUT_S = 1800.0
@@ -54,6 +55,8 @@ def is_stuck_after_interrupt(evidence: Evidence, waits: Waits, silent_s: float) 
     working = [rank for rank in alive if not rank.idle_s and not stacks.at_blocking_call(rank.stack)]
     if any(rank.pause for rank in working) or all(rank.stopped for rank in alive):
         return False
+    if any(not rank.in_call for rank in working):  # its on_exception hooks may be saving or uploading
+        return silent_s >= max(patience(evidence), CHECKPOINT_S)
     return silent_s >= (patience(evidence) if working else STUCK_AFTER_INTERRUPT_S)
 
 
@@ -117,6 +120,8 @@ def expired_limit(evidence: Evidence, waits: Waits, limits: Limits) -> str | Non
         return overdue
     if joining := at_rendezvous(evidence):
         missing = [rank for rank in alive if not rank.call]
+        if limits.startup_timeout is None and is_connecting(evidence):
+            return _first_collective_limit([rank.waiting_s for rank in joining])
         return _waited_too_long(joining, missing, "startup_timeout", limits.startup_timeout, evidence)
     quiet_s = min(rank.quiet_s for rank in alive)
     if limits.hang_timeout is not None and quiet_s >= limits.hang_timeout:
@@ -130,12 +135,8 @@ def expired_limit(evidence: Evidence, waits: Waits, limits: Limits) -> str | Non
         waiters = [waits.ranks[rank] for meeting in waits.in_flight for rank in meeting.pending]
         awaited = [rank for rank in alive if rank.stopped]
         first = [waits.ranks[r].waiting_s for meeting in waits.in_flight if meeting.seq == 1 for r in meeting.pending]
-        if (
-            limits.barrier_timeout is None
-            and limits.hang_timeout is None
-            and min(first, default=0) >= FIRST_COLLECTIVE_S
-        ):
-            return f"a group's first collective gets {duration(FIRST_COLLECTIVE_S)}"
+        if limits.barrier_timeout is None and limits.hang_timeout is None and (limit := _first_collective_limit(first)):
+            return limit
     elif limits.hang_timeout is None and min(min(rank.idle_s, rank.quiet_s) for rank in alive) >= ALL_IDLE_S:
         return f"a job whose ranks are all idle gets {duration(ALL_IDLE_S)}"
     else:
@@ -143,6 +144,11 @@ def expired_limit(evidence: Evidence, waits: Waits, limits: Limits) -> str | Non
     # A hang_timeout that the user set replaces the default patience with idle ranks, also where it is longer.
     patient = limits.hang_timeout is not None
     return _waited_too_long(waiters, [] if patient else awaited, "barrier_timeout", limits.barrier_timeout, evidence)
+
+
+def _first_collective_limit(waited_s: list[float]) -> str | None:
+    has_expired = min(waited_s, default=0.0) >= FIRST_COLLECTIVE_S
+    return f"a group's first collective gets {duration(FIRST_COLLECTIVE_S)}" if has_expired else None
 
 
 def _waited_too_long(
@@ -156,7 +162,9 @@ def _waited_too_long(
     for rank in waiters:
         calls = [call for call in rank.collectives if not call.finished and call.group in evidence.groups]
         timeouts = [evidence.groups[call.group].timeout_s or math.inf for call in calls]
-        timeout_s = min(timeouts, default=_DEFAULT_GROUP_TIMEOUT_S)
+        timeout_s = min(
+            timeouts, default=(evidence.rendezvous and evidence.rendezvous.timeout_s) or _DEFAULT_GROUP_TIMEOUT_S
+        )
         if rank.waiting_s >= timeout_s - min(10.0, timeout_s / 10):
             return f"the process group's own timeout of {duration(timeout_s)} is about to end the wait"
     return None

@@ -12,6 +12,8 @@ from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Frame, Group
 
 Entry = Mapping[str, Any]
 KEPT_PER_GROUP = 64
+GLOO_HALF = "/gloo"
+"""A group with both backends numbers each one's calls apart, so it counts as two."""
 
 _TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
 _SPELLINGS = {
@@ -35,10 +37,14 @@ def read(
     """One rank's unfinished calls and the last ``keep`` of each group, and how many it has issued in each group."""
     by_group: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
-        own = by_group[group_of(entry)]
+        name = group_of(entry)
+        own = by_group[name + GLOO_HALF if backend_of(entry) == "gloo" and name + GLOO_HALF in groups else name]
         if own and seq_of(entry) < seq_of(own[-1]):  # a group that is made again has the same name, and counts anew
             own.clear()
         own.append(entry)
+    for name, own in by_group.items():
+        if own and backend_of(own[-1]) == "gloo" and seq_of(own[-1]) > counters.get(name, math.inf):
+            own.clear()  # it has been made again, and has issued nothing yet
     on_gloo = [entry for entry in entries if backend_of(entry) == "gloo"]
     issued = {name: seq_of(by_group[name][-1]) if by_group[name] else counters.get(name, 0) for name in groups}
     # gloo counts sends and receives without recording them, so that healthy ranks number one call differently.
@@ -57,7 +63,7 @@ def read(
         for index, entry in enumerate(own):
             is_wanted = index >= len(own) - keep or not _is_finished(entry)
             if is_wanted and (call := _to_collective(entry, numbers[index], group.members, now_ns)):
-                found.append((entry.get("time_created_ns") or 0, entry.get("record_id", 0), call))
+                found.append((entry.get("time_created_ns") or 0, entry.get("record_id", 0), call._replace(group=name)))
     return [call for *_, call in sorted(found, key=lambda item: item[:2])], issued
 
 

@@ -32,6 +32,12 @@ def at_rendezvous(evidence: Evidence) -> list[Rank]:
     return [rank for rank in evidence.ranks if rank.alive and rank.in_call and rank.call and not rank.joined]
 
 
+def is_connecting(evidence: Evidence) -> bool:
+    """Whether every rank has come to the rendezvous of an NCCL group. Lightning has NCCL connect there."""
+    group = evidence.rendezvous
+    return group is not None and group.backend == "nccl" and len(at_rendezvous(evidence)) == len(group.members)
+
+
 def _exception(evidence: Evidence, waits: Waits) -> Verdict | None:
     """An exception that was handled explains nothing, unless it has left peers behind in that call."""
     abandoned = set(departures.awaited_in_vain(waits))
@@ -129,6 +135,9 @@ def _exit(evidence: Evidence, waits: Waits) -> Verdict | None:
 def _rendezvous(evidence: Evidence) -> Verdict | None:
     if not (waiting := at_rendezvous(evidence)):
         return None
+    if is_connecting(evidence):
+        summary = "Every rank reached the rendezvous, and NCCL does not finish connecting them."
+        return Verdict(Cause.TRANSPORT_STALLED, [], summary, [stalls.TRANSPORT_ADVICE, stalls.ADDRESS_ADVICE])
     return stalls.explain_rendezvous([rank for rank in evidence.ranks if not rank.call], waiting)
 
 

@@ -38,8 +38,14 @@ SIGNATURES = (
         "system.renderer.context_type=cuda and system.exporter.context_type=cuda.",
     ),
     Signature(
-        r"Killed signal terminated program|^\W*Killed$",
+        r"Killed signal terminated program|^\W*Killed$|\b\d+ Killed\b|oom[_-]kill|: Out Of Memory$",
         "The kernel probably killed a process for lack of memory. If it was compiling, set MAX_JOBS=4 or lower.",
+        Cause.RANK_KILLED,
+    ),
+    Signature(
+        r"Segmentation fault \(core dumped\)|\b\d+ Segmentation fault|^Segmentation fault$",
+        "This is a crash in native code. Check that each extension was built for this torch and CUDA version; "
+        "PYTHONFAULTHANDLER=1 shows the line.",
         Cause.RANK_KILLED,
     ),
     Signature(
@@ -70,6 +76,10 @@ SIGNATURES = (
         "If rank 0 is fine, an extension probably works on GPU 0 with another GPU's tensors. Call "
         "torch.cuda.set_device(local_rank) before creating anything, and add DeviceGuard() to find the tensor. "
         "CUDA_LAUNCH_BLOCKING=1 shows the true line.",
+    ),
+    Signature(
+        r"CUDA error: (device-side assert|unspecified launch failure|misaligned address|an illegal instruction)",
+        "A kernel failed, often over an index that is out of range. CUDA_LAUNCH_BLOCKING=1 shows the true line.",
     ),
     Signature(
         r"CUDA out of memory|OutOfMemoryError",
@@ -119,6 +129,7 @@ _ECHO = re.compile(
     r"|failed to pass monitoredBarrier|Connection was likely closed|Application timeout caused pair closure"
     r"|Timed out (after \d+ seconds waiting for clients|initializing process group)|client socket has timed out"
     r"|Another rank's (build|probe) failed"
+    r"|failed to recv, got 0 bytes|dump signal due to a collective timeout|client socket has failed to connect"
     r"|wait timeout after \d+ms|Socket Timeout|gloo.*(Socket closed|Socket unexpectedly closed)"
 )
 
@@ -132,6 +143,7 @@ def recognise(text: str) -> Signature | None:
 
 
 def is_echo(error: str) -> bool:
-    """Whether this is only a peer's trouble, as seen through the process group."""
-    from_python_socket = error.startswith(("ConnectionResetError", "ConnectionError", "ProtocolError", "URLError"))
-    return bool(_ECHO.search(error)) and not from_python_socket
+    """Whether this is only a peer's trouble, as seen through the process group. A download can lose its peer too."""
+    named = re.match(r"\w+(Error|Exception)\b", error)
+    is_from_torch = named is None or named[0].startswith(("RuntimeError", "Dist", "BuildError", "PresetError"))
+    return is_from_torch and bool(_ECHO.search(error))

@@ -9,6 +9,7 @@ from lit_gpuguard.diagnosis.waits import Meeting
 from lit_gpuguard.diagnosis.words import count, duration, name_ranks, place, ranks_do
 
 TRANSPORT_ADVICE = "Run `gpuguard doctor`, or use SafeDDP(nccl='auto'), to test the path between the GPUs."
+ADDRESS_ADVICE = "Check that all ranks can reach MASTER_ADDR:MASTER_PORT and agree on the world size."
 _IF_IDLE = "Find what this line waits for; the dump has every thread and child process."
 _IF_WORKING = 'If this work is meant to take so long, wrap it in expect_slow("...") or raise the timeout.'
 _IF_ONLY_HISTORIES = "Look at what the blamed ranks did last: their logs, their stacks, and their GPUs' errors (dmesg)."
@@ -44,8 +45,7 @@ def explain_stall(culprits: list[Rank], others_wait: bool) -> Verdict:
 def explain_rendezvous(missing: list[Rank], waiting: list[Rank]) -> Verdict:
     if not missing:
         summary = "Every rank reached the rendezvous, and it does not finish."
-        advice = "Check that all ranks can reach MASTER_ADDR:MASTER_PORT and agree on the world size."
-        return Verdict(Cause.RENDEZVOUS_INCOMPLETE, [], summary, [advice])
+        return Verdict(Cause.RENDEZVOUS_INCOMPLETE, [], summary, [ADDRESS_ADVICE])
     numbers = [rank.rank for rank in missing]
     summary = f"{ranks_do(numbers, 'never joined')} the rendezvous, where {name_ranks(r.rank for r in waiting)} waited."
     location = next(filter(None, (stacks.user_frame(rank.stack) for rank in missing)), None)

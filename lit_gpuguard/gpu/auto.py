@@ -21,9 +21,13 @@ _CACHE_FORMAT = 1
 _PACKAGES = ("torch", "nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
-def choose_for_visible_gpus() -> list[str]:
+def visible_gpus() -> list[int]:
     listed = visibility.entries()
-    chosen = choose(list(range(len(_machine()[0] if listed is None else listed))))
+    return list(range(len(_machine()[0] if listed is None else listed)))
+
+
+def choose_for_visible_gpus() -> list[str]:
+    chosen = choose(visible_gpus())
     return [chosen] if chosen else []
 
 
@@ -41,6 +45,8 @@ def choose(indices: list[int], backend: str = "nccl") -> str | None:
     for preset, result in try_candidates(devices, backend):
         if result.problem is None:
             return preset
+        if result.lacks_room:
+            raise PresetError(f"The GPUs are too busy to be probed: {result.problem}.")
         say(f"with {preset or 'the default settings'}, {result.problem}.")
     raise PresetError("No NCCL setting works on these GPUs. `gpuguard doctor` finds the pairs that fail.")
 
@@ -56,7 +62,7 @@ def try_candidates(devices: list[str], backend: str) -> Iterator[tuple[str | Non
         if result.problem is None:
             _remember(_cache_file(devices, backend), preset)
         yield preset, result
-        if result.problem is None:
+        if result.problem is None or result.lacks_room:
             return
 
 

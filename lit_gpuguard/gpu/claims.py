@@ -6,6 +6,7 @@ import os
 import pwd
 import sys
 import time
+from collections.abc import Mapping
 
 from lit_gpuguard.diagnosis.words import count as counted
 from lit_gpuguard.errors import ClaimError
@@ -142,12 +143,24 @@ def _inherit(count: int) -> list[str]:
 
 
 def _join_sibling(folder: LockFolder, gpus: list[Gpu], count: int) -> list[str]:
-    """Under torchrun every rank of a node runs the same call, and the first one claims for all."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return []
-    siblings = procfs.children(os.getppid())
-    uuids = [gpu.uuid for gpu in gpus if gpu.uuid and folder.holder(gpu.uuid) in siblings]
+    """Under torchrun or srun, every rank of a node runs the same call, and the first one claims for all."""
+    uuids = (
+        [gpu.uuid for gpu in gpus if gpu.uuid and _is_sibling(folder.holder(gpu.uuid))] if _launch(os.environ) else []
+    )
     return uuids if len(uuids) == count and all(folder.take(uuid, join=True) for uuid in uuids) else []
+
+
+def _is_sibling(pid: int | None) -> bool:
+    is_beside_us = "TORCHELASTIC_RUN_ID" not in os.environ or pid in procfs.children(os.getppid())
+    return pid is not None and is_beside_us and _launch(procfs.environment(pid)) == _launch(os.environ)
+
+
+def _launch(environment: Mapping[str, str]) -> tuple[str, ...]:
+    """What the ranks of one launch have in common. Empty for a process that is on its own."""
+    if "TORCHELASTIC_RUN_ID" in environment:
+        return (environment["TORCHELASTIC_RUN_ID"],)
+    is_one_of_several = environment.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    return (environment.get("SLURM_JOB_ID", ""), environment.get("SLURM_STEP_ID", "")) if is_one_of_several else ()
 
 
 def _cuda_has_started() -> bool:

@@ -28,6 +28,11 @@ class Result(NamedTuple):
     gigabytes_per_s: float | None = None
     """Bytes reduced per second in an all-reduce of 16 MiB."""
 
+    @property
+    def lacks_room(self) -> bool:
+        """The GPUs are full or taken, which says nothing about the path between them."""
+        return any(words in (self.problem or "") for words in ("out of memory", "busy or unavailable"))
+
 
 def probe(devices: list[str], backend: str = "nccl", preset: str | None = None) -> Result:
     """``devices`` are entries for ``CUDA_VISIBLE_DEVICES``."""
@@ -64,7 +69,8 @@ def _watch(ranks: dict[Path, subprocess.Popen[bytes]]) -> Result:
         if wrong := next((words for words in said.values() if "error" in words), None):
             return Result(f"{wrong['check']} {wrong['error']}")
         if crashed := next((log for log in exited if "gigabytes_per_s" not in said[log]), None):
-            last_line = (read(str(crashed)).strip().splitlines() or ["no message"])[-1][:300]
+            lines = read(str(crashed)).strip().splitlines() or ["no message"]
+            last_line = next((line for line in reversed(lines) if "Error" in line), lines[-1])[:300]
             return Result(f"{said[crashed].get('check', 'the start')} failed ({last_line})")
         if len(exited) == len(ranks):
             return Result(None, min(words["gigabytes_per_s"] for words in said.values()))

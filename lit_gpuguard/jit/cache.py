@@ -25,18 +25,24 @@ class Remains(NamedTuple):
 
 def find_remains() -> list[Remains]:
     folders = {file.parent for pattern in _PATTERNS for file in cache_root().glob(pattern)}
-    return [remains for folder in sorted(folders) if folder == folder.resolve() for remains in _inspect(folder)]
+    return [remains for folder in sorted(folders) if _is_torchs(folder) for remains in _inspect(folder)]
 
 
 def remove(remains: Remains) -> bool:
     """Return whether it is gone. It is judged again under the lock, since a build may have begun."""
     path = Path(remains.path)
-    folder = path if remains.kind == HALF_FINISHED else path.parent
+    folder = path if path.is_dir() else path.parent
     with contextlib.suppress(BuildLockError, OSError), lock.holding(folder, wait=False):
         if remains.kind != UNJUDGED_LOCK and baton.judge(folder) in (baton.Owner.NONE, baton.Owner.DEAD):
             recovery.recover(folder)
-            shutil.rmtree(path) if remains.kind == HALF_FINISHED else path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     return not path.exists()
+
+
+def _is_torchs(folder: Path) -> bool:
+    """The cache may be set to a folder that other programs use too."""
+    is_bare_lock = [file.name for file in folder.glob("*")] == ["lock"] and not read(str(folder / "lock"))
+    return folder == folder.resolve() and (is_bare_lock or "TORCH_EXTENSION_NAME" in read(str(folder / "build.ninja")))
 
 
 def _inspect(folder: Path) -> Iterator[Remains]:
@@ -47,7 +53,7 @@ def _inspect(folder: Path) -> Iterator[Remains]:
         yield Remains(STALE_LOCK if owner is baton.Owner.DEAD else UNJUDGED_LOCK, str(folder / "lock"))
     library, was_killed = recovery.planned_library(folder), read(str(lock.path_for(folder)))
     if owner is not baton.Owner.UNKNOWN and library and (was_killed or not library.exists()):
-        yield Remains(HALF_FINISHED, str(folder))
+        yield Remains(HALF_FINISHED, str(library if library.exists() else folder))
 
 
 def _lock_files_block() -> bool:

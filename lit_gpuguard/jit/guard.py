@@ -23,6 +23,8 @@ from lit_gpuguard.system.terminal import say, say_once
 BACKENDS = {"gsplat.cuda._backend": "gsplat_cuda", "nerfacc.cuda._backend": "nerfacc_cuda"}
 """Modules whose import deletes a lock or a build folder, and the extension that each builds."""
 _COMPILER_ERROR = re.compile(r"\berror\b.*:|\bfatal\b.*:|undefined reference|cannot find -l|not found|Killed")
+_ARCHITECTURE_VARIABLE = "TORCH_CUDA_ARCH_LIST"
+_ARCHITECTURES = os.environ.get(_ARCHITECTURE_VARIABLE, "")
 _building = threading.local()
 
 
@@ -37,9 +39,10 @@ def install() -> None:
 def _exclusive(folder: str | Path) -> Iterator[None]:
     """Inside, nobody else builds in the folder, and nothing is left in it from a killed build."""
     folder = Path(folder).resolve()
-    with slow.paused(f"building {folder.name}"), lock.holding(folder) as killed_builder:
-        if killed_builder is not None:
-            _wait_and_clear(folder, killed_builder)
+    with slow.paused(f"building {folder.name}"), lock.holding(folder) as held:
+        if held is not None:
+            _wait_and_clear(folder, held.killed_builder)
+            held.sign()
         yield
 
 
@@ -70,9 +73,9 @@ def _jit_compile(compile_and_load: Callable[..., Any], /, *args: Any, **kwargs: 
     if not given.get("build_directory"):
         return compile_and_load(*args, **kwargs)  # gsplat tries an old signature first, and reads torch's TypeError
     name, folder = given["name"], Path(given["build_directory"])
-    with _exclusive(folder), _retry_builds_again(name):
+    with _exclusive(folder), _retry_builds_again(name), _users_architectures():
         if not (folder / f"{name}.so").exists():
-            _check_toolchain(name, given.get("with_cuda"), given["sources"])
+            _check_toolchain(name, given)
         folder.mkdir(parents=True, exist_ok=True)
         outer, _building.folder = getattr(_building, "folder", None), folder.resolve()
         try:
@@ -91,7 +94,11 @@ def _load_inline(write_and_load: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def _import_backend(execute: Callable[[], None], backend: ModuleType) -> None:
-    with _exclusive(_default_folder(BACKENDS[backend.__name__])), _within_memory():
+    try:
+        folder = _default_folder(BACKENDS[backend.__name__])
+    except OSError:  # no cache can be made, and a prebuilt wheel needs none
+        return execute()
+    with _exclusive(folder), _within_memory():
         execute()
 
 
@@ -140,7 +147,18 @@ def _within_memory() -> contextlib.AbstractContextManager[None]:
     return environment({} if os.environ.get("MAX_JOBS") else {"MAX_JOBS": str(toolchain.jobs_that_fit())})
 
 
-def _check_toolchain(name: str, with_cuda: bool | None, sources: list[Any]) -> None:
+def _users_architectures() -> contextlib.AbstractContextManager[None]:
+    """nvdiffrast blanks the list so that torch asks the GPU. In a Dockerfile there is none to ask."""
+    is_needed = _ARCHITECTURES and not os.environ.get(_ARCHITECTURE_VARIABLE) and not _has_gpu()
+    return environment({_ARCHITECTURE_VARIABLE: _ARCHITECTURES} if is_needed else {})
+
+
+def _has_gpu() -> bool:
+    return sys.modules["torch"].cuda.device_count() > 0
+
+
+def _check_toolchain(name: str, given: dict[str, Any]) -> None:
+    with_cuda, sources = given.get("with_cuda"), given["sources"]
     lacks, version = toolchain.lacks_for_cpp(), sys.modules["torch"].version
     if with_cuda is not False and any(str(source).endswith(".cu") for source in sources) and not version.hip:
         if (nvcc := toolchain.find_nvcc(_torch().CUDA_HOME)) is None and "PYTORCH_NVCC" not in os.environ:
@@ -150,6 +168,9 @@ def _check_toolchain(name: str, with_cuda: bool | None, sources: list[Any]) -> N
                 lacks.append(mismatch)
             else:  # another CUDA version does not always fail
                 say_once(f"the build of {name} will probably fail. {mismatch}")
+        is_told = os.environ.get(_ARCHITECTURE_VARIABLE) or "arch" in str(given.get("extra_cuda_cflags"))
+        if not (lacks or is_told or _has_gpu()):
+            lacks.append(toolchain.Lack("No GPU is visible to build for", f"Set {_ARCHITECTURE_VARIABLE}, as to 8.6"))
     if lacks:
         raise BuildError(f"Cannot build {name}: {' '.join(map(str, lacks))}")
 

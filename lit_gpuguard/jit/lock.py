@@ -50,12 +50,28 @@ def this_builder() -> str:
     return f"process {os.getpid()} on {socket.gethostname()}"
 
 
-@contextlib.contextmanager
-def holding(folder: Path, wait: bool = True) -> Iterator[str | None]:
-    """Hold the lock of a build folder; it may be held already, further up this thread's stack.
+class Held:
+    """The lock, as its outermost holder has it."""
 
-    Yields the builder that was killed while it held the lock, an empty text if none was, or ``None`` when nested.
-    """
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._is_signed = False
+        self.killed_builder = _read_builder(fd)
+        """Who was killed in the middle of a build, if anyone."""
+
+    def sign(self) -> None:
+        """Call when the folder is ours. Until then, a kill leaves nothing of ours in it."""
+        self._is_signed = True
+        _write_builder(self._fd, this_builder())
+
+    def sign_off(self) -> None:
+        if self._is_signed:
+            _write_builder(self._fd, "")
+
+
+@contextlib.contextmanager
+def holding(folder: Path, wait: bool = True) -> Iterator[Held | None]:
+    """Hold the lock of a build folder. Yields ``None`` if it is held already, further up this thread's stack."""
     key = (os.getpid(), folder)  # a forked child holds nothing
     with _thread_locks.setdefault(key, threading.RLock()):
         if key in _held:
@@ -63,13 +79,12 @@ def holding(folder: Path, wait: bool = True) -> Iterator[str | None]:
             return
         fd = _acquire(folder, wait)
         _held.add(key)
-        killed = _read_builder(fd)
+        held = Held(fd)
         try:
-            _write_builder(fd, this_builder())
-            yield killed
-            _write_builder(fd, "")
+            yield held
+            held.sign_off()
         except Exception:
-            _write_builder(fd, "")  # the compiler has finished; after Ctrl-C it may not have
+            held.sign_off()  # the compiler has finished; after Ctrl-C it may not have
             raise
         finally:
             _held.discard(key)

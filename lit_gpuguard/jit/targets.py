@@ -29,7 +29,10 @@ def build(target: str | Callable[[], object]) -> None:
     else:
         named = getattr(target, "func", target)
         name, action = getattr(named, "__name__", type(named).__name__), target
-    with slow.paused(f"building {name}"), lock.holding(cache_root() / ("target-" + re.sub(r"[^\w.-]", "", name))):
+    place = cache_root() / ("target-" + re.sub(r"[^\w.-]", "", name))
+    with slow.paused(f"building {name}"), lock.holding(place) as held:
+        if held is not None:
+            held.sign()
         action()
 
 

@@ -16,11 +16,9 @@ class Store(NamedTuple):
 
     host: str
     port: int
-    attempt: str = "0"
-    """torchrun keeps one store through all restarts."""
 
     def key(self, name: str) -> str:
-        return f"gpuguard/{self.attempt}/{name}"
+        return f"gpuguard/{name}"
 
 
 class Plan(NamedTuple):
@@ -31,6 +29,8 @@ class Plan(NamedTuple):
     local_ranks: Optional[tuple[int, ...]] = None
     """The global ranks of this node, where the launcher tells."""
     store: Optional[Store] = None
+    group: Optional[Group] = None
+    """The process group that the rendezvous is for."""
     owner_pid: Optional[int] = None
     """The ranks must not outlive this process."""
     restartable: bool = False

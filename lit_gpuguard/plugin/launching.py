@@ -26,7 +26,7 @@ def launch(strategy: Any, function: Callable[..., Any], *args: Any, trainer: Any
         return stock(function, *args, **kwargs)
     launch_checks.check(strategy)
     collectives.turn_recorder_on()
-    plan = calls.make_plan(trainer, strategy._guard_settings)
+    plan = _make_plan(trainer)
     if strategy._start_method != "popen":
         mark = jobs.new_job()
         in_child = functools.partial(_run_in_child, trainer, mark, function)
@@ -39,6 +39,12 @@ def launch(strategy: Any, function: Callable[..., Any], *args: Any, trainer: Any
         if starts_others and life.agent is not None:
             starting.enter_context(early.for_children(trainer.global_rank))
         return stock(functools.partial(_run_once_started, starting, function), *args, **kwargs)
+
+
+def _make_plan(trainer: Any) -> Plan:
+    strategy = trainer.strategy
+    plan = calls.make_plan(trainer, strategy._guard_settings)
+    return jobs.with_group(plan, strategy._get_process_group_backend(), strategy._timeout)
 
 
 @contextlib.contextmanager
@@ -65,7 +71,7 @@ def _run_once_started(
 def _run_in_child(trainer: Any, mark: Mark, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     guard_jit()
     trainer.strategy.set_world_ranks()
-    plan = calls.make_plan(trainer, trainer.strategy._guard_settings)
+    plan = _make_plan(trainer)
     with _trainer_call(trainer, mark, plan):
         return function(*args, **kwargs)
 

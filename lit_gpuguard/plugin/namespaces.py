@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.util
 import sys
 from typing import Any
 
@@ -81,10 +80,20 @@ class _UndecidedStrategy(_Undecided):
 
 def _namespaces_in_use() -> tuple[str, ...]:
     imported = tuple(name for name in _OUR_MODULES if name in sys.modules)
-    found = imported or tuple(name for name in _OUR_MODULES if importlib.util.find_spec(name.partition(".")[0]))
-    if not found:
-        raise GPUGuardError("Lightning is not installed. Install it with `pip install lightning`.")
-    return found
+    if not imported:
+        errors = list(filter(None, map(_try_to_import, _OUR_MODULES)))
+        if len(errors) == len(_OUR_MODULES):
+            raise GPUGuardError(f"Lightning cannot be imported: {errors[0]}.") from errors[0]
+    return imported or tuple(name for name in _OUR_MODULES if name in sys.modules)
+
+
+def _try_to_import(namespace: str) -> Exception | None:
+    """An old ``lightning`` is often broken beside a working ``pytorch_lightning``, as threestudio pins it."""
+    try:
+        importlib.import_module(namespace)
+    except Exception as error:
+        return error
+    return None
 
 
 @functools.cache

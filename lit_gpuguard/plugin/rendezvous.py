@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed
@@ -23,15 +23,18 @@ def joining(strategy: Any) -> Iterator[None]:
     separate_attempts()
     trainer, name = strategy.lightning_module.trainer, strategy._guard_settings.nccl
     uses_nccl = strategy._get_process_group_backend() == "nccl"
-    # Kept until the group exists, which then shares its server.
-    open_store = functools.cache(functools.partial(_open_store, strategy))
+    cluster, size = strategy.cluster_environment, strategy.world_size
+    store = functools.cache(
+        lambda: open_store(cluster.main_address, cluster.main_port, strategy.global_rank, size, strategy._timeout)
+    )
     if name and presets.is_pending(name):
-        chosen = _agree_on_presets(strategy, Board(open_store(), "nccl"), uses_nccl) if name == "auto" else None
+        gpus = [device.index for device in strategy.parallel_devices] if uses_nccl else []
+        chosen = agree_on_presets(store(), strategy.node_rank, size, gpus) if name == "auto" else None
         log_folder = life.agent.state.plan.settings.report_dir if life.agent and life.agent.state.plan else None
         presets.apply(name, chosen, log_folder, quiet=strategy.global_rank != 0)
     guards_devices = any(isinstance(callback, DeviceGuardLogic) for callback in trainer.callbacks)
     if guards_devices and uses_nccl and not torch.distributed.is_initialized():
-        check_one_rank_per_gpu(Board(open_store(), "gpus"), strategy.global_rank, identify_gpu(strategy.root_device))
+        check_one_rank_per_gpu(Board(store(), "gpus"), strategy.global_rank, identify_gpu(strategy.root_device))
     yield
     if life.agent is not None:
         life.agent.update(joined=True)
@@ -39,27 +42,25 @@ def joining(strategy: Any) -> Iterator[None]:
         life.note_device()
 
 
-def _open_store(strategy: Any) -> Any:
-    cluster = strategy.cluster_environment
-    os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
-    timeout = {"timeout": strategy._timeout} if strategy._timeout else {}
-    return next(torch.distributed.rendezvous("env://", strategy.global_rank, strategy.world_size, **timeout))[0]
+def open_store(host: str, port: int, rank: int, world_size: int, timeout: timedelta | None) -> Any:
+    """The store that the process group is about to use. Keep it until the group exists and shares its server."""
+    address = f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
+    return next(torch.distributed.rendezvous(address, rank, world_size, **{"timeout": timeout} if timeout else {}))[0]
 
 
-def _agree_on_presets(strategy: Any, board: Board, uses_nccl: bool) -> list[str]:
-    """One rank of each node probes that node's GPUs. Every rank then applies what any node needs."""
-    if strategy.local_rank == 0:
+def agree_on_presets(store: Any, node: object, world_size: int, gpus: list[int]) -> list[str]:
+    """The first rank of each node probes that node's GPUs. Every rank then gets what any node needs."""
+    board = Board(store, "nccl")
+    if board.count_in(f"node/{node}") == 1:
         try:
             with slow.paused("probing NCCL"):
-                answer = auto.choose([device.index for device in strategy.parallel_devices] if uses_nccl else []) or ""
+                board.post(f"needed/{auto.choose(gpus)}", "")
         except PresetError as error:
-            board.post("failed", f"On node {strategy.node_rank}: {error}")
+            board.post("failed", f"On node {node}: {error}")
             raise
-        board.post(f"node/{strategy.node_rank}", answer)
-    answers = set()
-    for node in range(strategy.num_nodes):
-        key, answer = board.wait_for(f"node/{node}", "failed")
-        if key == "failed":
-            raise PresetError(f"Another rank's probe failed. {answer}")
-        answers.add(answer)
-    return sorted(answers - {""})
+    if board.count_in("ready") >= world_size:
+        board.post("all", "")
+    key, text = board.wait_for("all", "failed")
+    if key == "failed":
+        raise PresetError(f"Another rank's probe failed. {text}")
+    return [name for name in auto.CANDIDATES if name and board.peek(f"needed/{name}") is not None]

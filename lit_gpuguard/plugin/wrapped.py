@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import os
+import socket
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, Callable
 from urllib.parse import parse_qs, urlparse
 
+from lit_gpuguard.gpu import auto, presets
 from lit_gpuguard.jit import guard
+from lit_gpuguard.link.messages import Plan
 from lit_gpuguard.plugin.namespaces import HangWatchdog, SafeDDP
 from lit_gpuguard.rank import collectives, helpers, jobs, life, store
 from lit_gpuguard.settings import Settings, is_disabled
@@ -45,17 +50,38 @@ def _init_process_group(init: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     collectives.turn_recorder_on()
     store.separate_attempts()
     try:
-        _begin(inspect.signature(init).bind(*args, **kwargs).arguments)
+        given = inspect.signature(init).bind(*args, **kwargs).arguments
+        plan, rank = _begin(given)
     except (TypeError, KeyError, ValueError):
         return init(*args, **kwargs)  # which explains what is wrong
-    result = init(*args, **kwargs)
+    try:
+        with _probed_transport(given, plan, rank):
+            result = init(*args, **kwargs)
+    except BaseException as error:
+        life.end_call(error)  # the program may go on alone
+        raise
     if life.agent is not None:
         life.agent.update(joined=True)
         life.note_device()
     return result
 
 
-def _begin(given: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def _probed_transport(given: dict[str, Any], plan: Plan, rank: int) -> Iterator[None]:
+    """With ``--nccl auto``. Where there is no address to meet at, each process decides alone."""
+    if plan.settings.nccl == "auto" and presets.is_pending("auto") and given.get("backend") != "gloo":
+        from lit_gpuguard.plugin.rendezvous import agree_on_presets, open_store
+
+        shared = given.get("store") or (plan.store and open_store(*plan.store[:2], rank, plan.world_size, None))
+        if shared:
+            chosen = agree_on_presets(shared, socket.gethostname(), plan.world_size, auto.visible_gpus())
+        else:
+            chosen = auto.choose_for_visible_gpus()
+        presets.apply("auto", chosen, quiet=rank != 0)
+    yield
+
+
+def _begin(given: dict[str, Any]) -> tuple[Plan, int]:
     url = urlparse(given.get("init_method") or "env://")
     rank, world_size = (
         given[name]
@@ -77,8 +103,10 @@ def _begin(given: dict[str, Any]) -> None:
     settings = Settings.resolve()
     settings = dataclasses.replace(settings, report_dir=settings.report_dir or os.path.abspath("gpuguard"))
     plan = jobs.make_plan(settings, world_size, local_ranks, address)
+    plan = jobs.with_group(plan, str(given.get("backend")), given.get("timeout"))
     life.begin_call(jobs.shared_job(plan, url.path), plan, rank, joined=False)
     helpers.watch_this_child()
+    return plan, rank
 
 
 def _destroy_process_group(destroy: Callable[..., None], group: Any = None) -> None:

@@ -167,7 +167,7 @@ class Agent:
                 return
             training = self.training
             hook, step = training.position() if training else (None, None)
-            now = (hook, step, collectives.read_counters())
+            now = (hook, step, collectives.read_progress())
         if now != self._last_pulse:
             left_hook = self._last_pulse[0] is not None and hook is None
             self._last_pulse = now

@@ -42,6 +42,15 @@ def read_counters() -> dict[str, int]:
     return counters
 
 
+def read_progress() -> object:
+    """Changes whenever a call is issued. NCCL's counter leaves sends and receives out, and its recorder does not."""
+    counters = read_counters()
+    if counters and (dump := getattr(_bindings(), _DUMPERS["nccl"], None)):
+        with contextlib.suppress(TypeError, RuntimeError):
+            return counters, pickle.loads(dump(False, False, False)).get("pg_status")
+    return counters
+
+
 def shortest_timeout() -> float | None:
     return min((group.timeout_s for group in describe_groups().values() if group.timeout_s), default=None)
 
@@ -51,8 +60,11 @@ def describe_groups() -> dict[str, Group]:
     for group, name in _group_names().items():
         world = sys.modules[_C10D]._world
         with contextlib.suppress(KeyError):  # being made or destroyed
-            backend = "nccl" if "nccl" in str(world.pg_map[group][0]) else "gloo"
+            backends = str(world.pg_map[group][0])
+            backend = "nccl" if "nccl" in backends else "gloo"
             described[name] = Group(tuple(world.pg_group_ranks[group]), backend, _timeout(group))
+            if backend == "nccl" and "gloo" in backends:
+                described[name + recorder.GLOO_HALF] = described[name]._replace(backend="gloo")
     return described
 
 
@@ -65,8 +77,9 @@ class Recorder:
 
     def history(self, top: FrameType | None, stack: Stack, full: bool) -> History:
         """``top`` and ``stack`` are the training thread's."""
-        issued, groups = read_counters(), describe_groups()
-        entries = self._dump(issued, full) if groups else []
+        groups = describe_groups()
+        entries = self._dump(read_counters(), full) if groups else []
+        issued = read_counters()  # read last, so that no entry of a living group is ahead of it
         calls, issued = recorder.read(entries, groups, issued, time.time_ns(), recorder.KEPT_PER_GROUP if full else 1)
         history = History(list(map(_with_users_code, calls)), issued, groups)
         if unrecorded := _unrecorded_call(top, stack, history, recorded=bool(entries)):
@@ -110,6 +123,8 @@ def _unrecorded_call(top: FrameType | None, stack: Stack, history: History, reco
         if op in ("send", "recv"):
             peer = _peer(arguments, "dst" if op == "send" else "src", history.groups[name])
             return call._replace(peer=peer) if peer is not None and (is_gloo or not recorded) else None
+        if not recorded and not is_gloo and history.issued[name] == 1:
+            return call._replace(seq=1)
         if not recorded or op == "monitored_barrier":
             return call
         # NCCL records a call only once its communicator exists, and making that can hang.

@@ -8,7 +8,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 
+from lit_gpuguard.diagnosis.evidence import Group
 from lit_gpuguard.link import channel
 from lit_gpuguard.link.channel import Channel
 from lit_gpuguard.link.marks import VARIABLE, Mark
@@ -59,12 +61,17 @@ def make_plan(
         settings=settings,
         world_size=world_size,
         local_ranks=tuple(local_ranks) if local_ranks else None,
-        store=Store(*store, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) if store else None,
+        store=Store(*store) if store else None,
         owner_pid=parent.pid if parent else os.getppid() if under_torchrun else None,
         restartable=under_torchrun,
         from_notebook=in_notebook(),
         wrapper=os.environ.get(WRAPPER_VARIABLE),
     )
+
+
+def with_group(plan: Plan, backend: str, timeout: timedelta | None) -> Plan:
+    seconds = timeout.total_seconds() if timeout else None
+    return plan._replace(group=Group(tuple(range(plan.world_size)), "nccl" if "nccl" in backend else "gloo", seconds))
 
 
 def reach_sentinel(key: str) -> tuple[Channel, subprocess.Popen[bytes] | None]:

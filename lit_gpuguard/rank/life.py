@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import threading
+from typing import Callable
 
 from lit_gpuguard.diagnosis.signatures import is_echo
 from lit_gpuguard.link import channel
@@ -16,6 +17,7 @@ from lit_gpuguard.link.messages import Pause, Plan, State
 from lit_gpuguard.rank import frames, jobs
 from lit_gpuguard.rank.agent import Agent
 from lit_gpuguard.system import terminal
+from lit_gpuguard.system.patching import wrap
 
 agent: Agent | None = None
 pauses: list[Pause] = []
@@ -69,6 +71,8 @@ def begin_call(mark: Mark, plan: Plan, rank: int, joined: bool) -> Agent | None:
         _worn_mark = agent.mark.wear()
     if plan.store and plan.local_ranks and len(plan.local_ranks) < plan.world_size:
         agent.on_sentinel_lost = functools.partial(jobs.tell_nodes_of_lost_sentinel, plan.store)
+    if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
+        wrap(c10d, "destroy_process_group", _speak_before_destroying)
     agent.training_thread = threading.get_ident()
     agent.native.before_terminate(functools.partial(agent.send_last_words, full=True))
     agent.update(rank=rank, plan=plan, call=agent.state.call + 1, in_call=True, joined=joined)
@@ -133,6 +137,13 @@ def leave() -> None:
     if state.rank is not None and (failed or in_call):
         agent.hold()
     agent.let_go_of_torch()
+
+
+def _speak_before_destroying(destroy: Callable[..., None], group: object = None) -> None:
+    """A peer may still be in a call that this rank has finished, and the history goes with the group."""
+    if agent is not None and group is None:
+        agent.send_last_words(full=False)
+    destroy(group)
 
 
 def _leave_if_uncaught() -> None:

@@ -6,18 +6,21 @@ import re
 from dataclasses import dataclass, field
 
 from lit_gpuguard.diagnosis.evidence import Frame
-from lit_gpuguard.diagnosis.logs import CUT_OFF, STAGES, Death, LogFacts, LoggedError, Timeout
+from lit_gpuguard.diagnosis.logs import CUT_OFF, STAGES, TRAINING, Death, LogFacts, LoggedError, Timeout
 from lit_gpuguard.diagnosis.signatures import is_echo, recognise
 
 _MOST_KEPT = 2048
 _DEEPEST = 200
+_SMALL_PIECE = 1 << 14
 _LONGEST_KEPT_LINE = 1000
 _MESSAGE_LINES = 30
+_LONGEST_GAP_LINES = 1000
 # A piece of the log with none of these is skipped whole. Each signature holds one, or comes inside a traceback.
 _KEYWORDS = (
     *("traceback", "error", "exitcode", "terminated", "killed", "member:", "processes", "timeout", "timed out"),
     *("lock", "egl", "opengl", "toolkit", "nccl warn", "duplicate gpu", "resource_tracker", "what()", "process-"),
-    *("root cause", "file_baton", "by peer", "segmentation", "already in use", "mismatch", "shared memory"),
+    *("root cause", 'file "', "file_baton", "by peer", "segmentation", "already in use", "mismatch", "shared memory"),
+    *("oom_kill", "oom-kill", "out of memory", "cancelled at", "failed to recv", "client socket"),
 )
 _HAS_KEYWORD = re.compile("|".join(map(re.escape, _KEYWORDS)))
 _RANK_PREFIX = re.compile(r"\[(?:rank|default)(\d+)\]:", re.IGNORECASE)
@@ -25,6 +28,8 @@ _LAUNCHER_PREFIX = re.compile(r"^\s*(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?\s)?(?
 _FRAME = re.compile(r'File "(.+?)", line (\d+)(?:,? in (.+))?', re.IGNORECASE)
 _EXCEPTION = re.compile(r"(?:\w+\.)*([A-Z]\w*)(?::\s*(.*)|$)")
 _EXCEPTION_NAME = re.compile(r"(error|exception|interrupt|exit)$", re.IGNORECASE)
+_EPOCH = re.compile(r"epoch (\d{1,9})(?::|/\d+ )")
+_ANOTHER_MESSAGE = re.compile(r"\[?[EWFI]\d{4} |\[[EWFI] |terminate called|.*(it/s|s/it|%\|)")
 _WRAPPERS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError", "SignalException")
 _DEATHS = [
     re.compile(pattern, re.IGNORECASE)
@@ -44,7 +49,7 @@ class _Stream:
     open_error: LoggedError | None = None
     wants_code: bool = False
     last_error: LoggedError | None = None
-    message_lines_left: int = 0
+    message_until_line: int = 0
     is_chained: bool = False
     is_ignored: bool = False
     announced_ranks: list[int] = field(default_factory=list)
@@ -55,12 +60,15 @@ class Scanner:
         self._facts = LogFacts()
         self._streams: dict[int | None, _Stream] = {}
         self._root_cause: list[str] | None = None
+        self._line = self._last_telling_line = 0
 
     def feed(self, piece: str) -> None:
         lowered = piece.lower()
         if self._is_in_the_middle() or any(word in lowered for word in _KEYWORDS):
-            for line in piece.split("\n"):
-                self._read_line(line)
+            # Halving finds the few lines that matter without visiting the others.
+            middle = piece.find("\n", len(piece) // 2, len(piece) - 1) + 1 if len(piece) > _SMALL_PIECE else 0
+            for part in (piece[:middle], piece[middle:]) if middle else piece.split("\n"):
+                (self.feed if middle else self._read_line)(part)
         else:
             self._note_stage(lowered)
 
@@ -72,14 +80,17 @@ class Scanner:
         return self._facts
 
     def _is_in_the_middle(self) -> bool:
-        streams = self._streams.values()
-        return self._root_cause is not None or any(s.open_error or s.message_lines_left for s in streams)
+        """Whether the lines of a traceback or a message may still come. One that was cut off never ends."""
+        return self._line < self._last_telling_line
 
     def _read_line(self, line: str) -> None:
         lowered = line.lower()
         self._note_stage(lowered)
+        self._line += 1
         if not (self._is_in_the_middle() or _HAS_KEYWORD.search(lowered) or "exception" in lowered):
             return
+        if 'file "' in lowered or "traceback" in lowered or "root cause" in lowered or "fatal python" in lowered:
+            self._last_telling_line = self._line + _LONGEST_GAP_LINES
         prefix = _LAUNCHER_PREFIX.match(line)
         assert prefix is not None
         unmarked, *marked = _RANK_PREFIX.split(line[prefix.end() :])  # ranks write into one another's lines
@@ -107,8 +118,8 @@ class Scanner:
             rank = stream.last_error.rank
         elif rank is None and stream.announced_ranks:
             rank = stream.announced_ranks.pop(0)
-        stream.open_error = LoggedError(rank, stage=self._facts.stage)
-        stream.wants_code, stream.message_lines_left = False, 0
+        stream.open_error = LoggedError(rank, stage=self._facts.stage, epoch=self._facts.epoch)
+        stream.wants_code, stream.message_until_line = False, 0
         if crash := re.search(r"fatal python error: (.*)", text, re.IGNORECASE):
             stream.open_error.type, stream.open_error.is_crash, stream.open_error.quote = crash[1], True, text
 
@@ -133,7 +144,7 @@ class Scanner:
         if raised and (_EXCEPTION_NAME.search(raised[1]) or (not stream.wants_code and _looks_like_a_class(text))):
             error.type, error.message, error.quote = raised[1], raised[2] or "", text
             self._keep(error, stream)
-            stream.message_lines_left = _MESSAGE_LINES
+            stream.message_until_line = self._line + _MESSAGE_LINES
             return error.type not in _WRAPPERS
         if stream.wants_code:
             error.frames[0], stream.wants_code = error.frames[0]._replace(code=text), False
@@ -142,7 +153,7 @@ class Scanner:
 
     def _keep(self, error: LoggedError, stream: _Stream) -> None:
         errors, earlier = self._facts.errors, stream.last_error
-        if stream.is_chained and earlier in errors and not is_echo(str(error)) and error.type not in _WRAPPERS:
+        if stream.is_chained and earlier in errors and not error.is_echo and error.type not in _WRAPPERS:
             errors[errors.index(earlier)] = error
         elif not stream.is_ignored and error.type not in _WRAPPERS:
             self._add(error)
@@ -150,7 +161,7 @@ class Scanner:
 
     def _add(self, error: LoggedError) -> None:
         """When full, room is still kept for what is not an echo."""
-        if len(self._facts.errors) < (_MOST_KEPT if is_echo(str(error)) else 2 * _MOST_KEPT):
+        if len(self._facts.errors) < (_MOST_KEPT if error.is_echo else 2 * _MOST_KEPT):
             self._facts.errors.append(error)
 
     def _read_header(self, stream: _Stream, text: str) -> bool:
@@ -165,7 +176,7 @@ class Scanner:
             stream.announced_ranks = [int(child[1])]
         else:
             return False
-        stream.message_lines_left = 0
+        stream.message_until_line = 0
         return True
 
     def _read_launcher(self, text: str) -> bool:
@@ -179,12 +190,14 @@ class Scanner:
                 facts.death = Death(int(found[1]), found[2], text)
             self._root_cause = None if found or len(self._root_cause) > 8 else self._root_cause
         elif death := next(filter(None, (pattern.search(text) for pattern in _DEATHS)), None):
-            facts.death = facts.death or Death(int(death["rank"]), death["how"], text)
+            facts.death = facts.death or Death(int(death["rank"]), death["how"], text, "srun" not in lowered)
         elif members := re.findall(r"member: (\d{1,6})/(\d{1,6})", lowered):
             facts.joined.update(int(member) - 1 for member, _ in members)
             facts.world_size = int(members[0][1])
         elif started := re.search(r"starting with (\d{1,6}) processes", lowered):
             facts.world_size = int(started[1])
+        elif "cancelled at" in lowered:
+            facts.cancelled = text
         elif "resource_tracker" in lowered and "warning" in lowered:
             facts.ends_with_resource_tracker = True
         else:
@@ -198,13 +211,19 @@ class Scanner:
         work = re.search(r"collective operation timeout.*SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?", text, re.I)
         if work and rank is not None and len(facts.timeouts) < _MOST_KEPT:
             facts.timeouts.setdefault(rank, Timeout(int(work[1]), work[2].lower(), work[3] or "", text))
-        elif stream.message_lines_left and last:
+        elif last and self._line <= stream.message_until_line and not _ANOTHER_MESSAGE.match(text):
             last.message += f"\n{text}"
-            stream.message_lines_left -= 1
-        elif stream.open_error is None and (recognise(text) or is_echo(text)):
-            self._add(LoggedError(rank, message=text, quote=text, stage=facts.stage))
+        else:
+            stream.message_until_line = 0
+            if stream.open_error is None and _HAS_KEYWORD.search(text.lower()) and (recognise(text) or is_echo(text)):
+                self._add(LoggedError(rank, message=text, quote=text, stage=facts.stage, epoch=facts.epoch))
 
     def _note_stage(self, lowered: str) -> None:
+        if (at := lowered.rfind("epoch ")) >= 0 and (epoch := _EPOCH.match(lowered, at)):
+            self._facts.epoch, self._facts.stage = (
+                max(self._facts.epoch, int(epoch[1])),
+                max(self._facts.stage, TRAINING),
+            )
         for index in range(len(STAGES) - 1, self._facts.stage, -1):
             if STAGES[index].sign in lowered:
                 self._facts.stage = index

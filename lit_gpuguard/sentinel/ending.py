@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import time
 from collections.abc import Container, Iterable
 
-from lit_gpuguard.diagnosis import stacks
+from lit_gpuguard.diagnosis import policy, stacks
 from lit_gpuguard.diagnosis.evidence import Process
 from lit_gpuguard.link import marks, messages
 from lit_gpuguard.link.signals import EXIT_SIGNAL
@@ -15,7 +16,6 @@ from lit_gpuguard.sentinel.job import TICK_S, Job
 from lit_gpuguard.sentinel.member import Member
 from lit_gpuguard.system.procfs import Identity
 
-_CHECKPOINT_WITHIN_S = 300.0
 _QUIT_WITHIN_S = 0.5
 
 
@@ -34,7 +34,7 @@ def is_writing_checkpoint(job: Job) -> bool:
 
 
 def wait_for_checkpoint(job: Job) -> None:
-    deadline = time.monotonic() + _CHECKPOINT_WITHIN_S
+    deadline = time.monotonic() + policy.CHECKPOINT_S
     while is_writing_checkpoint(job) and time.monotonic() < deadline:
         time.sleep(TICK_S)
         job.listen(0.0)
@@ -52,7 +52,10 @@ def belongings(job: Job) -> set[Identity]:
     job.take_census()
     found = {process for member in job.local for process in member.descendants}
     found |= {helper.process for member in job.local for helper in job.helpers_of(member)}
-    found |= {process for process, mark in marks.marked_processes().items() if mark.key == job.key}
+    # An earlier run with the same rendezvous had the same key, and may have left something running on purpose.
+    began = min((member.process.started for member in job.local), default=math.inf)
+    marked = marks.marked_processes().items()
+    found |= {process for process, mark in marked if mark.key == job.key and process.started >= began}
     spared = {os.getpid(), *(m.process.pid for m in (*job.local, *job.members) if m.state.notebook or m in job.local)}
     return {process for process in found if process.alive and process.pid not in spared}
 

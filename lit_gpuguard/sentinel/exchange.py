@@ -94,16 +94,18 @@ class Exchange:
                 self.rounds += 1
             except (RuntimeError, OSError):
                 self._client, self.connected, self.has_failed = None, False, True
+                self._index = self._posted_sample = 0  # the next store may be a new one
             time.sleep(_EVERY_S)
 
     def _collect(self) -> None:
         self._write("orders", self.orders)
         for index in range(1, self._client.add(self._store.key("nodes"), 0) + 1):
-            if bulletin := self._read_news(f"bulletin/{index}", Bulletin):
-                known = self.nodes.get(index) or Node(Bulletin(), Evidence([]), 0.0)
-                is_new = bulletin.sample != known.bulletin.sample
-                sample = (self._read_news(f"sample/{index}", Evidence) if is_new else None) or known.sample
-                self.nodes = {**self.nodes, index: Node(bulletin, sample, time.monotonic())}
+            if (bulletin := self._read_news(f"bulletin/{index}", Bulletin)) and bulletin.evidence.ranks:
+                node = bulletin.evidence.ranks[0].rank
+                known = self.nodes.get(node) or Node(Bulletin(), Evidence([]), 0.0)
+                data = self._read(f"sample/{index}") if bulletin.sample != known.bulletin.sample else None
+                sample = _unpack(data, Evidence) if data else known.sample
+                self.nodes = {**self.nodes, node: Node(bulletin, sample, time.monotonic())}
 
     def _post(self) -> None:
         self._index = self._index or self._client.add(self._store.key("nodes"), 1)
@@ -123,8 +125,12 @@ class Exchange:
         return self._client.compare_set(self._store.key(name), "", "")  # unlike get, it does not wait for the key
 
     def _read_news(self, name: str, kind: type[T]) -> T | None:
+        """Only a change is news. What is there at first may be from an attempt before torchrun's last restart."""
         data = self._read(name)
-        if not data or data == self._seen.get(name):
-            return None
+        is_news = data and data != self._seen.get(name, data)
         self._seen[name] = data
-        return codec.decode(kind, json.loads(zlib.decompress(data))[1])
+        return _unpack(data, kind) if is_news else None
+
+
+def _unpack(data: bytes, kind: type[T]) -> T:
+    return codec.decode(kind, json.loads(zlib.decompress(data))[1])

@@ -20,6 +20,7 @@ from lit_gpuguard.system.procfs import Identity
 TICK_S = 0.25
 _LONGEST_TICK_S = 1.0
 _CENSUS_EVERY_S = 5.0
+_DYING_WITHIN_S = 10.0
 
 
 class GuardFailure(Exception):
@@ -108,6 +109,9 @@ class Job:
         for member in self.ranks.values():
             if member.pidfd is None or member.channel is None:
                 self._check_alive(member)
+            member.hung_up_s += seconds * (member.alive and member.channel is None and not member.state.leaving)
+            if member.hung_up_s > _DYING_WITHIN_S:
+                raise GuardFailure(f"the line to rank {member.state.rank} broke")
         if not all(member.stopped for member in self.local if member.alive):
             for member in self.members:
                 member.pause_s = {pause: elapsed + seconds for pause, elapsed in member.pause_s.items()}

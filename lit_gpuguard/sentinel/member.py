@@ -47,7 +47,8 @@ class Member:
         self.owes_stacks = self.owes_history = 0
         self.sampled_at: int | None = None
         """The progress at which ``threads`` and ``history`` were asked for."""
-        self.stopped = self.frozen = False
+        self.stopped = self.frozen = self.is_traced = False
+        self.hung_up_s = 0.0
         self._fds = channel.fds if channel else []
         self._exit: Exit | None = None
         self._exited_at = self._failed_at = self._signalled_at = 0.0
@@ -98,7 +99,7 @@ class Member:
             if message.failure and message.failure[:4] != (self.state.failure or ())[:4]:
                 self._failed_at = time.monotonic()
             if message.call != self.state.call:
-                self.last_words = None
+                self.last_words = self._signal = None  # the script has gone on
             self.state = message
             self.pause_s = {pause: self.pause_s.get(pause, 0.0) for pause in message.pauses}
         elif isinstance(message, messages.Hold):

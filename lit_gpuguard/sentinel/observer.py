@@ -84,6 +84,7 @@ class Observer:
         for member in members:
             stat = member.process.stat
             member.stopped = stat is not None and stat.state == "T"
+            member.is_traced = stat is not None and stat.state == "t"
         responsive = [member for member in members if not member.owes_stacks and not member.stopped]
         for member in members:
             member.ask(full)
@@ -160,6 +161,7 @@ class Observer:
 
     def _assemble(self, just_sampled: bool) -> Evidence:
         evidence = Evidence([self._describe(number, member, just_sampled) for number, member in self._numbered()])
+        evidence.rendezvous = self._job.plan.group if self._job.plan else None
         for member in self._job.local:
             for history in filter(None, (member.last_words, member.history)):
                 evidence.groups |= history.groups
@@ -197,7 +199,7 @@ class Observer:
             collectives=history.collectives,
             issued=history.issued,
             loops=history.loops,
-            pause=pauses[-1][0].label if pauses else None,
+            pause=pauses[-1][0].label if pauses else "a debugger" if member.is_traced and is_current else None,
             overdue=next((f"expect_slow({p.label!r}) allows {duration(p.timeout_s or 0)}" for p in overdue), None),
             step_s=clocks.step_s,
             silent_s=clocks.silent_s,

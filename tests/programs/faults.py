@@ -257,6 +257,13 @@ def send(model):
         (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank())
 
 
+def gather_and_destroy(model):
+    """Rank 1 is done and gone while rank 0 still waits for rank 2."""
+    time.sleep(LONG_S * (dist.get_rank() == 2))
+    dist.gather(torch.ones(1), None if dist.get_rank() else [torch.ones(1) for _ in range(3)])
+    dist.destroy_process_group()
+
+
 class Trickle(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
