@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Frame
 from lit_gpuguard.diagnosis.logs import CUT_OFF, STAGES, TRAINING, Death, LogFacts, LoggedError, Timeout
 from lit_gpuguard.diagnosis.signatures import is_echo, recognise
@@ -77,6 +78,10 @@ class Scanner:
             if (error := stream.open_error) and error.frames:
                 error.type = error.type or CUT_OFF
                 self._keep(error, stream)
+            elif (last := stream.last_error) and stream.message_until_line - _MESSAGE_LINES == self._line:
+                # The log ends in the middle of this line, and the rest might have shown a peer's trouble.
+                is_open_ended = stacks.operation(tuple(last.frames)) != "unknown" and not recognise(last.message)
+                last.type = CUT_OFF if is_open_ended and not last.is_echo else last.type
         return self._facts
 
     def _is_in_the_middle(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -64,14 +63,18 @@ def render(report: Report) -> str:
 
 
 def _timeline(ranks: list[Rank], culprits: set[int]) -> str:
-    """The scale is logarithmic, so that the last steps and a long wait both show."""
+    """The standstill gets a fixed width, so that the last steps still show after a long wait."""
     if not ranks:
         return ""
     ages = {rank.rank: [call.age_s for call in rank.collectives[-_TICKS_PER_RANK:]] for rank in ranks}
     span_s = max(0.01, *(max([rank.quiet_s, *ages[rank.rank]]) for rank in ranks))
+    still_s = max(0.0, min(min([rank.quiet_s, *ages[rank.rank]]) for rank in ranks))
+    still_share = 20 if still_s else 0
 
     def from_right(age_s: float) -> str:
-        return f"{100 * math.log1p(10 * max(age_s, 0.0)) / math.log1p(10 * span_s):.1f}%"
+        if age_s < still_s:
+            return f"{still_share * max(age_s, 0.0) / still_s:.1f}%"
+        return f"{still_share + (100 - still_share) * (age_s - still_s) / max(span_s - still_s, 1e-6):.1f}%"
 
     is_crowded = len(ranks) > _LABELLED_UP_TO
     lanes = []
@@ -88,7 +91,8 @@ def _timeline(ranks: list[Rank], culprits: set[int]) -> str:
     return (
         '<p class="note">A row per rank. A tick is a collective, and a bar is time with no progress.</p>'
         f'<div style="--h:{height}px;--gap:{gap}px">{"".join(lanes)}</div>'
-        f'<div class="axis note"><span>{duration(span_s)} earlier</span><span>logarithmic</span><span>end</span></div>'
+        f'<div class="axis note"><span>{duration(span_s)} before the end</span>'
+        f"<span>{f'all stand still for {duration(still_s)} (not to scale)' if still_s else 'the end'}</span></div>"
     )
 
 

@@ -20,6 +20,7 @@ from lit_gpuguard.system.procfs import Identity
 TICK_S = 0.25
 _LONGEST_TICK_S = 1.0
 _CENSUS_EVERY_S = 5.0
+_MOST_TURNS = 64
 _DYING_WITHIN_S = 10.0
 
 
@@ -94,13 +95,11 @@ class Job:
 
     def listen(self, timeout_s: float = TICK_S) -> None:
         """Take in what happens within the timeout, and advance the clocks."""
-        for key, _ in self._selector.select(timeout_s):
-            if key.fileobj is self._listener:
-                self._accept()
-            elif key.fd == key.data.pidfd:
-                self._check_alive(key.data)
-            elif key.data.channel:
-                self._hear(key.data)
+        for turn in range(_MOST_TURNS):  # all that has happened is known before any of it is judged
+            if not (ready := self._selector.select(0.0 if turn else timeout_s)):
+                break
+            for key, _ in ready:
+                self._dispatch(key)
         now = time.monotonic()
         # A long gap means that the sentinel was suspended, and most likely the job with it.
         seconds, self._last_tick = min(now - self._last_tick, _LONGEST_TICK_S), now
@@ -126,6 +125,14 @@ class Job:
             known = {process for process in member.descendants if process.alive and process.pid not in others}
             member.descendants = known.union(current)
         self._oom_kills.append(cgroup.count_oom_kills(os.getpid()))
+
+    def _dispatch(self, key: selectors.SelectorKey) -> None:
+        if key.fileobj is self._listener:
+            self._accept()
+        elif key.fd == key.data.pidfd:
+            self._check_alive(key.data)
+        elif key.data.channel:
+            self._hear(key.data)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
