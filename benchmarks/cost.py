@@ -14,6 +14,7 @@ def paired_fits() -> None:
     with new_lab() as lab:
         job = lab.start(*harness.torchrun(2), HERE / "paired_fits.py")
         harness.wait_for(lambda: job.status is not None, timeout_s=900)
+        assert job.status == 0, job.output
         found = json.loads(job.output.splitlines()[-1])
     for name, micros in found["hook_us"].items():
         print(f"Cost per step, {name}: {spread(micros, 'µs')}")

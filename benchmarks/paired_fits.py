@@ -53,7 +53,7 @@ def fit(model: Tiny, is_guarded: bool) -> tuple[float, float]:
     settle = pl.callbacks.LambdaCallback(on_train_start=lambda *_: time.sleep(0.3))
     strategy = SafeDDP() if is_guarded else pl.strategies.DDPStrategy()
     trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=[settle], **quiet)
-    trainer.fit(model, [torch.ones(4, 8)] * STEPS)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8 * STEPS, 8), batch_size=4))
     return model.times[0] - began, statistics.fmean(b - a for a, b in zip(model.times[10:], model.times[11:]))
 
 

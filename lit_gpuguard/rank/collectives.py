@@ -6,7 +6,9 @@ import contextlib
 import os
 import pickle
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -91,13 +93,33 @@ class Recorder:
         try:
             moment = (issued, full, [dump(False, False, False) for dump in dumpers])
             if full or moment != self._dumped_at:
-                self._entries = [
-                    e for dump in dumpers for e in pickle.loads(dump(True, full, False)).get("entries", ())
-                ]
+                with _without_importing_inductor():
+                    dumps = [pickle.loads(dump(True, full, False)) for dump in dumpers]
+                self._entries = [entry for dump in dumps for entry in dump.get("entries", ())]
                 self._dumped_at = moment
         except TypeError:  # before torch 2.4 the dump takes no options, and its entries name no group
             return []
         return self._entries
+
+
+@contextlib.contextmanager
+def _without_importing_inductor() -> Iterator[None]:
+    """A dump asks whether ``torch._inductor`` exists, which imports it and takes seconds. This thread hears no."""
+    torch, thread = vars(sys.modules["torch"]), threading.get_ident()
+    if (lazy := torch.get("__getattr__")) is None:
+        yield
+        return
+
+    def unless_dumping(name: str) -> Any:
+        if name == "_inductor" and threading.get_ident() == thread:
+            raise AttributeError(name)
+        return lazy(name)
+
+    torch["__getattr__"] = unless_dumping
+    try:
+        yield
+    finally:
+        torch["__getattr__"] = lazy
 
 
 def _with_users_code(call: Collective) -> Collective:
