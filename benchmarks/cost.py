@@ -16,8 +16,8 @@ def paired_fits() -> None:
         harness.wait_for(lambda: job.status is not None, timeout_s=900)
         assert job.status == 0, job.output
         found = json.loads(job.output.splitlines()[-1])
-    for name, micros in found["hook_us"].items():
-        print(f"Cost per step, {name}: {spread(micros, 'µs')}")
+    for name, (guarded_us, stock_us) in found["hook_us"].items():
+        print(f"Cost per step, {name}: {guarded_us - stock_us:.1f} µs more than the stock hook's {stock_us:.1f} µs")
     ratios = [guarded / stock for stock, guarded in found["step_s"]]
     low, _, high = statistics.quantiles(ratios)
     print(f"Stock step: {1e3 * statistics.median(stock for stock, _ in found['step_s']):.2f} ms")

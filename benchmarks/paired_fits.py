@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import statistics
 import time
 import warnings
+from typing import Callable
 
 import lightning.pytorch as pl
 import torch
@@ -12,7 +14,7 @@ import torch
 from lit_gpuguard import SafeDDP
 from lit_gpuguard.rank import life
 
-PAIRS, STEPS = 60, 150
+PAIRS, STEPS = 60, 100
 
 
 class Tiny(pl.LightningModule):
@@ -31,22 +33,28 @@ class Tiny(pl.LightningModule):
 
 class TimesTheHook(Tiny):
     def on_train_start(self) -> None:
-        hook = self.trainer.strategy.on_train_batch_start  # all that the guard does in a step
+        strategy = self.trainer.strategy
+        # All that the guard does in a step, and the hook that it stands in for.
+        hooks = (strategy.on_train_batch_start, pl.strategies.DDPStrategy().on_train_batch_start)
         self.hook_us = {}
         for name, pause_s, calls in (("back to back", 0.0, 20000), ("one call per 5 ms", 0.005, 400)):
-            self.hook_us[name] = []
-            for _ in range(calls):
-                if pause_s:
-                    time.sleep(pause_s)
-                began = time.perf_counter()
-                hook(None, 0)
-                self.hook_us[name].append(1e6 * (time.perf_counter() - began))
+            guarded, stock = zip(*([time_call(hook, pause_s) for hook in hooks] for _ in range(calls)))
+            self.hook_us[name] = (statistics.median(guarded), statistics.median(stock))
+
+
+def time_call(hook: Callable[..., None], pause_s: float) -> float:
+    if pause_s:
+        time.sleep(pause_s)
+    began = time.perf_counter()
+    hook(None, 0)
+    return 1e6 * (time.perf_counter() - began)
 
 
 def fit(model: Tiny, is_guarded: bool) -> tuple[float, float]:
-    """The time to the first step, and the mean step once the sentinel has started."""
+    """The time to the first step, and the median step once the sentinel has started."""
     life.discharge()  # no thread, no sentinel: each guarded fit starts its own
-    torch.distributed.is_initialized() and torch.distributed.barrier()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     time.sleep(0.05)
     began = time.perf_counter()
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -54,10 +62,12 @@ def fit(model: Tiny, is_guarded: bool) -> tuple[float, float]:
     strategy = SafeDDP() if is_guarded else pl.strategies.DDPStrategy()
     trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=[settle], **quiet)
     trainer.fit(model, torch.utils.data.DataLoader(torch.ones(8 * STEPS, 8), batch_size=4))
-    return model.times[0] - began, statistics.fmean(b - a for a, b in zip(model.times[10:], model.times[11:]))
+    return model.times[0] - began, statistics.median(b - a for a, b in zip(model.times[10:], model.times[11:]))
 
 
 if __name__ == "__main__":
+    # A core for each rank takes much of the noise out. The sentinel shares one of them.
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["LOCAL_RANK"])]])
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     fit(timed := TimesTheHook(), is_guarded=True)

@@ -7,10 +7,11 @@ import os
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from common import HERE, harness, new_lab, planted_at, spread
+from common import HERE, harness, new_lab, planted_at, spread, zygote
 
 TIMEOUT_S, STOCK_WATCHED_S = 5, 10
 PROVABLE = [
@@ -90,9 +91,13 @@ def nvrx(wheel: str) -> None:
 def main() -> None:
     to_verdict, late_s, right = [], [], 0
     print(f"{'fault':<26}{'right':<7}{'verdict':<9}{'gone':<9}stock after {STOCK_WATCHED_S} s")
-    for row in (rows := PROVABLE + DEATHS + STALLS):
+    rows = PROVABLE + DEATHS + STALLS
+    zygote()
+    with ThreadPoolExecutor(5) as pool:  # these are not timed
+        hanging = list(pool.map(lambda row: stock_hangs(*row[:2]), rows))
+    for row, hangs in zip(rows, hanging):
         was_right, verdict_s, gone_s = guarded(*row, {"hang_timeout": TIMEOUT_S} if row in STALLS else {})
-        stock = "hangs" if stock_hangs(*row[:2]) else "has ended"
+        stock = "hangs" if hangs else "has ended"
         print(f"{row[0] + ' in ' + row[1]:<26}{was_right!s:<7}{verdict_s:<9.1f}{gone_s:<9.1f}{stock}", flush=True)
         right += was_right
         to_verdict += [verdict_s] * (row in PROVABLE)

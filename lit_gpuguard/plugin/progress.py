@@ -17,6 +17,8 @@ class Progress:
     def __init__(self) -> None:
         self.trainer: Any = None
         self._heartbeat: Any = None
+        self._steps: Any = None
+        self._epochs: Any = None
         self._first_epoch: int | None = None
         self._train_batches: dict[int, int] = {}
         self._passes: Counter[str] = Counter()
@@ -31,17 +33,24 @@ class Progress:
         self._first_epoch, self._train_batches, self._passes, self._stage = None, {}, Counter(), ""
 
     def detach(self) -> None:
-        self.trainer = self._heartbeat = None
+        self.trainer = self._heartbeat = self._steps = None
 
     def train_start(self) -> None:
-        if self.trainer is not None:
-            self._first_epoch = self.trainer.current_epoch
-
-    def train_batch(self, batch_index: int) -> None:
+        """Find the counters behind ``global_step`` and ``current_epoch``. Those properties are slow on cold caches."""
         if (trainer := self.trainer) is None:
             return
-        self._heartbeat.beat("training_step", trainer.global_step)
-        self._train_batches[trainer.current_epoch] = batch_index + 1
+        self._first_epoch, loop = trainer.current_epoch, trainer.fit_loop.epoch_loop
+        if trainer.lightning_module.automatic_optimization:
+            self._steps = loop.automatic_optimization.optim_progress.optimizer.step.total
+        else:
+            self._steps = loop.manual_optimization.optim_step_progress.total
+        self._epochs = trainer.fit_loop.epoch_progress.current
+
+    def train_batch(self, batch_index: int) -> None:
+        if self._steps is None:
+            return
+        self._heartbeat.beat("training_step", self._steps.completed)
+        self._train_batches[self._epochs.processed] = batch_index + 1
         self._stage = ""
         if len(self._train_batches) > _KEPT_EPOCHS:
             del self._train_batches[next(iter(self._train_batches))]

@@ -91,9 +91,9 @@ class SafeDDPLogic(_DDPStrategy):
         self._progress.train_start()
         super().on_train_start()
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._progress.train_batch(batch_idx)
-        super().on_train_batch_start(batch, batch_idx, *args, **kwargs)
+        super().on_train_batch_start(batch, batch_idx)
 
     def on_validation_start(self) -> None:
         self._progress.evaluation_start("validation")
