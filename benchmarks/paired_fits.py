@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import statistics
 import time
 import warnings
@@ -66,8 +65,6 @@ def fit(model: Tiny, is_guarded: bool) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    # A core for each rank takes much of the noise out. The sentinel shares one of them.
-    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["LOCAL_RANK"])]])
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     fit(timed := TimesTheHook(), is_guarded=True)
