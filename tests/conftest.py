@@ -2,12 +2,16 @@ import functools
 import importlib.metadata
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
 from harness import Lab, Zygote, base_environment
 
 TORCH = tuple(int(part) for part in importlib.metadata.version("torch").split(".")[:2])
+stock_is_too_old = pytest.mark.skipif(TORCH < (2, 3), reason="the stock libraries cannot do this on the oldest stack")
+# A shell starts a background command with SIGINT ignored, and every job would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

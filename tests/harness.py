@@ -177,7 +177,7 @@ class Lab:
         """Everything that this test's jobs started: it works in the test's folder, or has its variable."""
         found = []
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, FileNotFoundError):
                 is_ours = process.cwd() == str(self.folder) or process.environ().get("TEST_LAB") == str(self.folder)
                 if is_ours and process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
@@ -186,7 +186,7 @@ class Lab:
     def sentinels(self):
         found = []
         for process in self.processes():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, FileNotFoundError):
                 found += [process] * ("lit_gpuguard.sentinel" in " ".join(process.cmdline()))
         return found
 
@@ -215,7 +215,7 @@ class Lab:
     def close(self):
         while processes := self.processes():
             for process in processes:
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(psutil.Error, FileNotFoundError):
                     process.kill()
             time.sleep(0.02)
         for job in self._jobs:

@@ -9,6 +9,7 @@ import threading
 import time
 
 import pytest
+from conftest import stock_is_too_old
 from harness import IMPATIENT, PROGRAMS, torchrun
 
 TIGHT = {"hang_timeout": 3, "barrier_timeout": 3}
@@ -131,6 +132,7 @@ def test_the_learning_rate_finder(lab, stock_weights):
     assert lab.weights() == stock_weights(**options)
 
 
+@stock_is_too_old
 def test_every_rank_exits_with_status_zero_together(lab):
     lab.assert_healthy(lab.train(start="popen", ranks=2, faults=[["exit_zero", "step", "all", 3]]))
 
@@ -162,7 +164,7 @@ def test_ways_to_train_with_one_slow_rank(lab, stock_weights, options):
     assert lab.weights() == stock_weights(**options)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "spawn", "fork"])
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("spawn", marks=stock_is_too_old), "fork"])
 def test_every_launcher_through_every_call(lab, stock_weights, launcher):
     command, start = (torchrun(2), "popen") if launcher == "torchrun" else ((), launcher)
     job = lab.train(

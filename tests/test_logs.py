@@ -11,7 +11,7 @@ import tracemalloc
 
 import builds
 import pytest
-from conftest import TORCH
+from conftest import TORCH, stock_is_too_old
 from harness import PROGRAMS, line_of, torchrun, wait_for
 
 from lit_gpuguard import InputError
@@ -67,6 +67,7 @@ def test_multiprocessings_headers_give_the_rank(lab):
     assert_reads_as(job.output, "rank_exception", [1], "throw")
 
 
+@stock_is_too_old
 def test_a_crash_under_torchrun(lab):
     log = run_unguarded(lab, torchrun(2), ranks=2, faults=[["segfault", "step", 1, 3]], env={"PYTHONFAULTHANDLER": "1"})
     assert "SIGSEGV" in assert_reads_as(log, "rank_killed", [1], "segfault").verdict.summary
@@ -77,6 +78,7 @@ def test_an_error_in_a_loader_worker(lab):
     assert_reads_as(log, "rank_exception", [2], "throw")
 
 
+@stock_is_too_old
 def test_a_timeout_blames_no_victim(lab):
     log = run_unguarded(lab, start="fork", ddp={"timeout": 6}, faults=[["block", "step", 1, 3]])
     assert "symptom" in assert_reads_as(log, "unknown", []).verdict.summary

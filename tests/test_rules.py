@@ -165,6 +165,16 @@ def test_each_backend_of_a_mixed_group_has_its_own_numbers_and_a_remade_group_st
     assert recorder.read([entry("gloo", 1, 0)], {"0": Group((0, 1))}, {"0": 0}, 0, 1) == ([], {"0": 0})
 
 
+def test_without_numbers_different_calls_prove_nothing_while_a_member_can_still_come():
+    def unnumbered(number, op):
+        return rank(number, collectives=[Collective("0", 0, op, frames=(WAITING,))], idle_s=5.0)
+
+    evidence = job(unnumbered(0, "gather"), unnumbered(1, "barrier"), rank(2, at=PLANTED), backend="gloo")
+    assert policy.proof_of_deadlock(Waits(evidence)) is None and diagnose(evidence).culprit_ranks == [2]
+    evidence.ranks[2] = unnumbered(2, "barrier")
+    assert policy.proof_of_deadlock(Waits(evidence)) and diagnose(evidence).culprit_ranks == [0]
+
+
 def test_off_means_no_limit():
     for evidence in (
         waiting_for(9999, idle_s=9999),

@@ -52,7 +52,9 @@ def test_a_rank_that_fails_before_it_joins(lab):
     lab.assert_verdict(splat(lab, "fork", "throw_early"), "rank_exited", [1])
 
 
+@pytest.mark.recorder
 def test_the_ranks_agree_on_auto(lab):
+    lab.environment["TEST_BACKEND"] = "cpu:gloo"  # plain gloo is not probed
     choosing = "from lit_gpuguard.gpu import auto\nauto.choose = lambda gpus: 'no-p2p'"
     lab.environment["TEST_STARTUP_FILE"] = str(lab.script(choosing))
     report = lab.assert_verdict(splat(lab, "fork", "throw", "--nccl=auto"), "rank_exception", [1])

@@ -88,6 +88,7 @@ def test_by_default_a_job_that_is_all_idle_is_ended(lab):
     lab.assert_verdict(job, "rank_stalled", [0, 1, 2], "block")
 
 
+@pytest.mark.recorder
 def test_by_default_a_working_rank_is_judged_just_before_the_groups_timeout(lab):
     job = lab.train(faults=[["spin_in_python", "step", 1, 3]], ddp={"timeout": 20}, constants=IMPATIENT)
     report = lab.assert_verdict(job, "rank_stalled", [1], "spin_in_python")

@@ -50,9 +50,12 @@ def awaited_in_vain(waits: Waits) -> list[int]:
         waiters = [waits.ranks[rank] for rank in meeting.pending]
         calls = {rank.call for rank in waiters if rank.in_call and not rank.failure}
         unknown = set(meeting.unknown)
+        least_issued = min(rank.issued.get(meeting.group, 0) for rank in waiters)
         rivals = list(meeting.pending) if meeting.conflicting else []
         for rank in (waits.ranks[number] for number in meeting.awaited + rivals if number in waits.ranks):
-            may_have_issued_it = rank.rank in unknown and not (rank.exit and (rank.exit.status or rank.exit.signal))
+            is_ahead = meeting.seq == UNNUMBERED and rank.issued.get(meeting.group, -1) >= least_issued
+            has_crashed = bool(rank.exit and (rank.exit.status or rank.exit.signal))
+            may_have_issued_it = (rank.rank in unknown or is_ahead) and not has_crashed
             if (is_going(rank) and not may_have_issued_it) or (rank.failure and rank.failure.call in calls):
                 lost.add(rank.rank)
     return sorted(lost)

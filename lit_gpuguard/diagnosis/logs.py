@@ -158,6 +158,8 @@ def _was_survived(error: LoggedError, facts: LogFacts) -> bool:
 def _only_suffered(death: Death, facts: LogFacts) -> bool:
     is_aborted_over_timeout = death.exit.signal == "SIGABRT" and bool(facts.timeouts)
     echoed = any(error.is_echo and error.rank == death.rank for error in facts.errors)
+    unnamed = [error for error in facts.errors if error.rank is None and error.type and not error.is_crash]
+    echoed |= bool(death.exit.status and unnamed) and all(error.is_echo for error in unnamed)
     return death.rank in facts.timeouts or echoed or is_aborted_over_timeout
 
 
@@ -197,7 +199,9 @@ def _explain_error(first: LoggedError, errors: list[LoggedError], facts: LogFact
 
 def _death(facts: LogFacts) -> Found | None:
     death, crash = facts.death, next((error for error in facts.errors if error.is_crash), None)
-    if (death is None and (crash is None or facts.timeouts)) or (death and _only_suffered(death, facts)):
+    if death and _only_suffered(death, facts):
+        death = None
+    if death is None and (crash is None or facts.timeouts):
         return None
     exit = death.exit if death else Exit(signal=_SIGNALS.get(crash.type.lower() if crash else "", "a fatal signal"))
     number = death.rank if death else crash.rank if crash else None

@@ -71,7 +71,9 @@ class Waits:
         self.blocked = list(dict.fromkeys(meeting for held in self.held_by.values() for meeting in held))
 
     def conflict(self) -> Meeting | None:
-        return min((m for m in self.blocked if m.conflicting), key=lambda m: m.seq, default=None)
+        """Without numbers, different calls may be successive ones, unless no member is left to move them on."""
+        sure = (m for m in self.blocked if m.conflicting and (m.seq != UNNUMBERED or not m.awaited))
+        return min(sure, key=lambda m: m.seq, default=None)
 
     def roots(self) -> list[int]:
         """The ranks that are waited for and wait for nobody. A missing history is blamed only for want of better."""

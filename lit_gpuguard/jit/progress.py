@@ -14,6 +14,7 @@ from lit_gpuguard.system.procfs import read
 from lit_gpuguard.system.terminal import say
 
 _LOOK_EVERY_S = 0.5
+_NO_WORK_WITHIN_S = 2.0
 _SPEAK_AT_LEAST_EVERY_S = 60.0
 
 
@@ -36,7 +37,8 @@ def _report(folder: Path, earlier: set[str], finished: threading.Event) -> None:
     while not is_over:
         is_over = finished.wait(_LOOK_EVERY_S)
         done = len(_logged(folder) - earlier)
-        if (done or not is_over) and (done != said or time.monotonic() - said_at >= _SPEAK_AT_LEAST_EVERY_S):
+        has_work = done or (not is_over and time.monotonic() - began_at >= _NO_WORK_WITHIN_S)
+        if has_work and (done != said or time.monotonic() - said_at >= _SPEAK_AT_LEAST_EVERY_S):
             total = len(re.findall(r"^build ", read(str(folder / "build.ninja")), re.MULTILINE))
             said, said_at = done, time.monotonic()
             say(f"building {folder.name}: {done} of {total} files done, {duration(said_at - began_at)}")

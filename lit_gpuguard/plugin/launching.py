@@ -95,7 +95,9 @@ def _launch_and_wait(trainer: Any, mark: Mark, plan: Plan, start_and_join: Calla
         if agent.state.notebook:
             raise RunEndedError(agent.verdict) from None
         terminal.write(agent.verdict)
-        raise SystemExit(ENDED_STATUS) from None
+        leaving = SystemExit()  # Lightning 2.0 fails on an exception with an argument that is no text
+        leaving.code = ENDED_STATUS
+        raise leaving from None
     finally:
         life.discharge()
 

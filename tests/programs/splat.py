@@ -1,6 +1,7 @@
 """Plain torch.distributed under multiprocessing, with no word of the guard. Usage: START_METHOD FAULT"""
 
 import multiprocessing
+import os
 import sys
 import time
 
@@ -12,7 +13,7 @@ import torch.distributed as dist
 def train(rank, fault):
     if rank == 1 and fault == "throw_early":
         faults.throw(None)
-    dist.init_process_group("cpu:gloo", rank=rank, world_size=2)
+    dist.init_process_group(os.environ.get("TEST_BACKEND", "gloo"), rank=rank, world_size=2)
     if rank == 0 and fault == "load_cameras":
         faults.compute(None)
     for step in range(60 if fault == "steady" else 6):
