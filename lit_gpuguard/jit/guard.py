@@ -50,7 +50,8 @@ def _wait_and_clear(folder: Path, killed_builder: str = "") -> None:
     file_is_lock = hasattr(_torch(), "FileBaton")
     owner = baton.wait_for_unguarded_builder(folder, file_is_lock, last_builder_died=bool(killed_builder))
     is_stale = owner is baton.Owner.DEAD and file_is_lock
-    if killed_builder or is_stale:
+    # From torch 2.14 the lock tells nothing of a killed unguarded builder, whose compiler may still run.
+    if killed_builder or is_stale or (owner is baton.Owner.DEAD and recovery.is_unfinished(folder)):
         recovery.recover(folder)
     if is_stale:
         (folder / "lock").unlink(missing_ok=True)

@@ -34,6 +34,15 @@ def recover(folder: Path) -> None:
         library.unlink(missing_ok=True)
 
 
+def is_unfinished(folder: Path) -> bool:
+    """ninja writes its log after the linker has written the library."""
+    library, log = planned_library(folder), folder / ".ninja_log"
+    try:
+        return library is not None and library.stat().st_mtime_ns > log.stat().st_mtime_ns
+    except FileNotFoundError:
+        return True
+
+
 def build_tools_in(folder: Path) -> list[Identity]:
     inside = [pid for pid in procfs.own_processes() if procfs.link(f"/proc/{pid}/cwd") == str(folder)]
     return [
