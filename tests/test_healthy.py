@@ -78,6 +78,7 @@ def test_the_scripts_own_code_between_calls_and_after_the_others_have_exited(lab
     assert lab.weights() == stock_weights() and job.output.count("gpuguard:") == 1
 
 
+@stock_is_too_old
 def test_a_breakpoint(lab, stock_weights):
     os.mkfifo(lab.folder / "commands")
     job = lab.train(faults=[["debug", "step", 0, 2]], settings=TIGHT)

@@ -6,8 +6,11 @@ import runpy
 import sys
 
 import lightning.pytorch  # noqa: F401
-import torch._dynamo
-import torch.utils.cpp_extension  # noqa: F401
+import torch
+
+if torch.version.cuda is None:  # these ask for CUDA, after which Lightning refuses to fork
+    import torch._dynamo
+    import torch.utils.cpp_extension
 
 
 def serve():
