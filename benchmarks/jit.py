@@ -10,12 +10,13 @@ from common import builds, harness, new_lab, spread
 
 KILLS = 100
 WARM_LOADS = """
-import sys, time, extension, lit_gpuguard
+import os, sys, time, extension, lit_gpuguard
 if "guarded" in sys.argv:
     lit_gpuguard.guard_jit()
 began = time.perf_counter()
 extension.build()
-print(1e3 * (time.perf_counter() - began))
+print(1e3 * (time.perf_counter() - began), flush=True)
+os._exit(0)
 """
 
 

@@ -99,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--shape", type=Path, default=Path(__file__).with_name("cube.obj"))
     parser.add_argument("--devices", type=int, default=min(2, torch.cuda.device_count()) or 2)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--folder", type=Path, default=Path("outputs"))
     arguments = parser.parse_args()
 
