@@ -7,7 +7,7 @@ import torch
 
 from lit_gpuguard import DeviceError
 from lit_gpuguard.plugin import device_guard
-from lit_gpuguard.rank.store import Board
+from lit_gpuguard.rank.board import Board
 
 ELSEWHERE = torch.ones(1, device="meta")
 

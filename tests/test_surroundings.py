@@ -62,7 +62,7 @@ def test_with_ptrace_forbidden(lab, planted, cause, workers):
 
 
 def test_ptrace_really_is_forbidden_there(lab):
-    code = "from lit_gpuguard.cli.host_checks import _stacks; print(_stacks().text)"
+    code = "from lit_gpuguard.cli.doctor.host import _stacks; print(_stacks().text)"
     assert "cannot read" in lab.run(sys.executable, "-c", code, env=at_start("no_ptrace")).output
 
 

@@ -9,7 +9,7 @@ import pytest
 from harness import GPUGUARD, PROGRAMS, free_port
 
 import lit_gpuguard
-from lit_gpuguard.cli import gpu_checks
+from lit_gpuguard.cli.doctor.gpus import probe_paths
 from lit_gpuguard.gpu import pci, presets, probe
 
 CHOOSE = "from lit_gpuguard.gpu import auto; print('chose', auto.choose([0, 1], 'gloo'))"
@@ -143,7 +143,7 @@ def test_the_doctor_names_the_failing_pairs_and_what_works(environment, monkeypa
         return probe.Result("all-reduce hung") if is_broken else probe.Result(None, 5.0)
 
     monkeypatch.setattr(probe, "probe", stand_in)
-    (finding,) = gpu_checks.probe_paths({number: str(number) for number in range(4)}, "nccl")
+    (finding,) = probe_paths({number: str(number) for number in range(4)}, "nccl")
     assert finding.level == "problem" and "pairs that fail: 0-3, 1-3" in finding.text
     assert "nccl='no-p2p'" in finding.fix and "CUDA_VISIBLE_DEVICES=0,1,2." in finding.fix
 

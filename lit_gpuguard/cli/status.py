@@ -26,9 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"jobs": jobs}))
     else:
-        print(
-            text.harmless("\n\n".join(_render(job, arguments.stacks) for job in jobs)) or "No guarded job is running."
-        )
+        shown = "\n\n".join(_render(job, arguments.stacks) for job in jobs)
+        print(text.harmless(shown) or "No guarded job is running.")
     return 0
 
 
@@ -47,11 +46,11 @@ def _ask(key: str, with_stacks: bool) -> dict[str, Any] | None:
 
 def _render(job: dict[str, Any], with_stacks: bool) -> str:
     ranks = [codec.decode(Rank, rank) for rank in job["ranks"]]
-    table = [("rank", "pid", "hook", "step", "no progress for", "state", "GPU")]
+    table = [["rank", "pid", "hook", "step", "no progress for", "state", "GPU"]]
     for rank, listed in zip(ranks, job["ranks"]):
         load = f", {rank.gpu['utilisation']}% busy" if rank.gpu.get("utilisation") is not None else ""
         cells = (rank.rank, rank.pid, rank.hook, rank.step, duration(rank.silent_s), listed["state"])
-        table.append((*("-" if cell is None else str(cell) for cell in cells), f"{rank.device or '-'}{load}"))  # type: ignore[arg-type]
+        table.append([*("-" if cell is None else str(cell) for cell in cells), f"{rank.device or '-'}{load}"])
     widths = [max(map(len, column)) for column in zip(*table)]
     lines = [f"Job in {job['folder']}, {count(len(ranks), 'rank')}"]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

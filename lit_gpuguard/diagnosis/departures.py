@@ -7,13 +7,12 @@ from collections import defaultdict
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.divergence import Side, explain_sides
 from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Evidence, Exit, Failure, Rank
-from lit_gpuguard.diagnosis.signatures import is_echo, recognise
+from lit_gpuguard.diagnosis.signatures import CRASHES, is_echo, recognise
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.waits import Meeting, Waits, in_conflict
 from lit_gpuguard.diagnosis.words import ranks_do
 
 INTERRUPTS = ("SIGINT", "SIGTERM")
-_CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE")
 _LONGEST_MESSAGE = 400
 
 
@@ -102,7 +101,7 @@ def explain_kill(ranks: list[Rank]) -> Verdict:
     first = exits[first_rank.rank]
     culprits = sorted(n for n, exit in exits.items() if exit.signal == first.signal and first.age_s - exit.age_s < 0.5)
     summary, advice = _describe_kill(first)
-    location = stacks.user_frame(first_rank.stack) if first.signal in _CRASHES else None
+    location = stacks.user_frame(first_rank.stack) if first.signal in CRASHES.values() else None
     if location and (known := recognise(first_rank.stack[0].code)):
         advice = known.advice
     return Verdict(Cause.RANK_KILLED, culprits, f"{ranks_do(culprits, 'was', 'were')} {summary}.", [advice], location)
@@ -156,7 +155,7 @@ def _describe_kill(exit: Exit) -> tuple[str, str]:
             "killed by the kernel's out-of-memory killer (SIGKILL)",
             "Use less host memory (fewer loader workers, a smaller cache), or raise the job's memory limit.",
         )
-    if exit.signal in _CRASHES:
+    if exit.signal in CRASHES.values():
         return (
             f"killed by {exit.signal}, a crash in native code",
             "Check the extension called on this line, and that it was built for this torch and CUDA version.",

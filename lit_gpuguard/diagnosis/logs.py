@@ -2,115 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
-import signal
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from lit_gpuguard.diagnosis import departures, stacks
 from lit_gpuguard.diagnosis.divergence import Side, explain_sides
-from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Evidence, Exit, Failure, Frame, Rank, Thread
-from lit_gpuguard.diagnosis.signatures import is_echo, recognise
+from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Evidence, Exit, Rank, Thread
+from lit_gpuguard.diagnosis.log_facts import CUT_OFF, STAGES, USUAL_MISMATCHES, Death, LogFacts, LoggedError
+from lit_gpuguard.diagnosis.signatures import CRASHES, recognise
 from lit_gpuguard.diagnosis.stalls import TRANSPORT_ADVICE
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.words import name_ranks, ranks_do
 
-
-class Stage(NamedTuple):
-    sign: str
-    name: str
-    usual_stall: str
-
-
-_MISMATCH = "a collective that only some ranks call, ranks with different numbers of batches, or a stuck loader worker"
-STAGES = (
-    Stage("", "no stage of Lightning's", "a stale build lock, or a download"),
-    Stage("setting up pytorch plugin", "the build of an extension", "a stale build lock, unless a compiler still runs"),
-    Stage("gpu available:", "the Trainer's creation", "a stale build lock, or a script that never calls fit"),
-    Stage(
-        "initializing distributed", "the rendezvous", "a rank that never starts, a taken port, or SLURM's task count"
-    ),
-    Stage("all distributed processes", "the first collective", "a broken peer-to-peer path, or a slow setup()"),
-    Stage("cuda_visible_devices: [", "the model's setup", "a broken peer-to-peer path, or one rank in on_fit_start"),
-    Stage(
-        "trainable params", "on_fit_start", "one rank that waits for a lock or a child process while the others wait"
-    ),
-    Stage("sanity checking", "the sanity check", "a stale build lock, a stuck loader worker, or sync_dist on one rank"),
-    Stage("training: ", "training", _MISMATCH),
-    Stage("`trainer.fit` stopped", "the end of fit", "a collective or a checkpoint that only rank 0 calls"),
-    Stage("testing dataloader", "testing", "a metric that only some ranks compute, or a long export"),
-)
-CUT_OFF = "an exception whose message is cut off"
-TRAINING = next(index for index, stage in enumerate(STAGES) if stage.name == "training")
+Found = tuple[Verdict, list[str]]
+"""A verdict, and the lines to quote."""
 _RERUN = "Run it again under `gpuguard run -- ...`, which names the rank and the line."
-_SIGNALS = {"killed": "SIGKILL", "out of memory": "SIGKILL", "segmentation fault": "SIGSEGV", "aborted": "SIGABRT"}
-_SIGNALS |= {"bus error": "SIGBUS", "illegal instruction": "SIGILL"}
-
-
-@dataclass(eq=False)
-class LoggedError:
-    """A traceback, or a known message that stands alone and has no type."""
-
-    rank: int | None
-    type: str = ""
-    message: str = ""
-    frames: list[Frame] = field(default_factory=list)
-    quote: str = ""
-    is_crash: bool = False
-    stage: int = 0
-    epoch: int = -1
-
-    @property
-    def is_echo(self) -> bool:
-        """The lines after the first may be other messages, but NCCL's errors put their point there."""
-        return is_echo(str(self) if self.type.startswith("Dist") else str(self).partition("\n")[0])
-
-    def __str__(self) -> str:
-        return ": ".join(filter(None, (self.type, self.message)))
-
-    @property
-    def failure(self) -> Failure:
-        return Failure(self.type or "an error", self.message, tuple(self.frames), call=1, uncaught=True)
-
-
-class Death(NamedTuple):
-    """What a launcher said of the first rank to fail."""
-
-    rank: int
-    how: str
-    quote: str
-    is_local: bool = False
-    """The number counts from the node's first rank."""
-
-    @property
-    def exit(self) -> Exit:
-        if self.how.isdigit():
-            return Exit(status=int(self.how))
-        names = {f"-{known.value}": known.name for known in signal.Signals} | _SIGNALS
-        return Exit(signal=names.get(self.how.lower(), self.how.upper()), out_of_memory="memory" in self.how.lower())
-
-
-class Timeout(NamedTuple):
-    seq: int
-    op: str
-    elements: str
-    quote: str
-
-
-@dataclass
-class LogFacts:
-    errors: list[LoggedError] = field(default_factory=list)
-    death: Death | None = None
-    timeouts: dict[int, Timeout] = field(default_factory=dict)
-    """NCCL's, by rank."""
-    joined: set[int] = field(default_factory=set)
-    world_size: int | None = None
-    stage: int = 0
-    epoch: int = -1
-    cancelled: str = ""
-    """The scheduler's line, if it ended the job."""
-    ends_with_resource_tracker: bool = False
 
 
 def diagnose_log(facts: LogFacts) -> tuple[Verdict, Evidence, list[str]]:
@@ -127,9 +34,6 @@ def diagnose_log(facts: LogFacts) -> tuple[Verdict, Evidence, list[str]]:
     if facts.death:
         ranks.setdefault(facts.death.rank, Rank(rank=facts.death.rank)).exit = facts.death.exit
     return verdict, Evidence([ranks[number] for number in sorted(ranks)]), [quote for quote in quotes if quote][:4]
-
-
-Found = tuple[Verdict, list[str]]
 
 
 def _first_error(facts: LogFacts) -> Found | None:
@@ -189,12 +93,13 @@ def _explain_error(first: LoggedError, errors: list[LoggedError], facts: LogFact
     verdict = departures.explain_exception(
         ranks + [Rank(rank=n or 0, failure=f) for n, f in others.items() if rank is not None]
     )
-    if rank is None:
-        verdict.culprit_ranks, verdict.summary = (
-            [],
-            verdict.summary.replace("Rank 0", "A rank that the log does not name", 1),
-        )
-    return verdict
+    return _unnamed(verdict) if rank is None else verdict
+
+
+def _unnamed(verdict: Verdict) -> Verdict:
+    """The live rules need a number, and were given 0 in place of the one that the log lacks."""
+    summary = verdict.summary.replace("Rank 0", "A rank that the log does not name", 1)
+    return dataclasses.replace(verdict, culprit_ranks=[], summary=summary)
 
 
 def _death(facts: LogFacts) -> Found | None:
@@ -203,16 +108,13 @@ def _death(facts: LogFacts) -> Found | None:
         death = None
     if death is None and (crash is None or facts.timeouts):
         return None
-    exit = death.exit if death else Exit(signal=_SIGNALS.get(crash.type.lower() if crash else "", "a fatal signal"))
+    exit = death.exit if death else Exit(signal=CRASHES.get(crash.type.lower() if crash else "", "a fatal signal"))
     number = death.rank if death else crash.rank if crash else None
     threads = [Thread("crashed", tuple(crash.frames), main=True)] if crash else []
     rank = Rank(rank=number or 0, exit=exit, threads=threads)
     verdict = departures.explain_kill([rank]) if exit.signal else departures.explain_exit([rank], Evidence([rank]))
     if number is None and (facts.world_size or 1) > 1:
-        verdict.culprit_ranks, verdict.summary = (
-            [],
-            verdict.summary.replace("Rank 0", "A rank that the log does not name", 1),
-        )
+        verdict = _unnamed(verdict)
     return verdict, [crash.quote if crash else "", death.quote if death else ""]
 
 
@@ -257,7 +159,7 @@ def _timeouts(facts: LogFacts) -> Found | None:
     summary = f"{ranks_do(victims, 'lost') if victims else 'A rank lost'} a peer or timed out, which is only a symptom."
     if victims and (silent := (facts.joined or set(range(facts.world_size or 0))) - victims):
         summary += f" The log has no such error from {name_ranks(silent)}: look there first."
-    return Verdict(Cause.UNKNOWN, [], summary, [_RERUN], details=[f"Usual causes: {_MISMATCH}."]), quotes[:2]
+    return Verdict(Cause.UNKNOWN, [], summary, [_RERUN], details=[f"Usual causes: {USUAL_MISMATCHES}."]), quotes[:2]
 
 
 def _timed_out_calls(facts: LogFacts, echoes: list[LoggedError]) -> dict[int, Collective]:

@@ -122,6 +122,16 @@ SIGNATURES = (
     ),
 )
 
+CRASHES = {
+    "segmentation fault": "SIGSEGV",
+    "bus error": "SIGBUS",
+    "aborted": "SIGABRT",
+    "illegal instruction": "SIGILL",
+    "floating point exception": "SIGFPE",
+    "floating-point exception": "SIGFPE",
+}
+"""The signals of a crash in native code, by the words in which Python and shells report them."""
+
 # What a rank raises because of what happened to another rank.
 _ECHO = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Read error \[|Timed out waiting \d+ms|gloo.*Broken pipe"

@@ -11,14 +11,13 @@ from pathlib import Path
 
 from lit_gpuguard.errors import PresetError
 from lit_gpuguard.gpu import nvml, presets, probe, visibility
-from lit_gpuguard.system.files import write_whole
-from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system import packages
+from lit_gpuguard.system.files import read, user_cache, write_whole
 from lit_gpuguard.system.terminal import say
 
 CANDIDATES = (None, "no-ib", "nvlink-only", "no-p2p", "safe")
 """``None`` changes nothing."""
 _CACHE_FORMAT = 1
-_PACKAGES = ("torch", "nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
 def visible_gpus() -> list[int]:
@@ -38,7 +37,7 @@ def choose(indices: list[int], backend: str = "nccl") -> str | None:
     listed = visibility.entries()
     devices = [listed[index] if listed else str(index) for index in indices]
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        stored = json.loads(read(str(_cache_file(devices, backend))))
+        stored = json.loads(read(_cache_file(devices, backend)))
         if stored["format"] == _CACHE_FORMAT and stored["preset"] in CANDIDATES:
             return stored["preset"]
     say(f"probing {backend} on {len(devices)} devices. The answer is kept for later runs.")
@@ -74,20 +73,12 @@ def _remember(cache: Path, preset: str | None) -> None:
 
 def _cache_file(devices: list[str], backend: str) -> Path:
     """NCCL's version is that of its own package, or else follows from torch's."""
-    choices = {
-        n: value for n, (value, _) in presets.user_choices().items() if n.startswith("NCCL_") and "DEBUG" not in n
-    }
+    chosen = presets.user_choices().items()
+    choices = sorted((name, value) for name, (value, _) in chosen if name.startswith("NCCL_") and "DEBUG" not in name)
+    versions = [packages.version(name) for name in ("torch", *packages.NCCL)]
     others = [os.environ.get(name) for name in ("CUDA_DEVICE_ORDER", "LD_PRELOAD")]
-    facts = [
-        backend,
-        devices,
-        _machine(),
-        [*map(presets.installed_version, _PACKAGES)],
-        sorted(choices.items()),
-        others,
-    ]
-    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(root, "gpuguard", f"nccl-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json")
+    facts = [backend, devices, _machine(), versions, choices, others]
+    return user_cache() / "gpuguard" / f"nccl-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
 
 
 def _machine() -> tuple[list[str], str | None]:

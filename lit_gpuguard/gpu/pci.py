@@ -6,7 +6,7 @@ import contextlib
 import struct
 from pathlib import Path
 
-from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system.files import read
 
 SYSFS = Path("/sys")
 _BRIDGE_CLASS = "0x0604"
@@ -18,14 +18,14 @@ def bridges_with_acs() -> list[str] | None:
     configs = {}
     for device in SYSFS.glob("bus/pci/devices/*"):
         with contextlib.suppress(OSError):
-            if read(str(device / "class")).startswith(_BRIDGE_CLASS):
+            if read(device / "class").startswith(_BRIDGE_CLASS):
                 configs[device.name] = (device / "config").read_bytes()
     readable = {name: config for name, config in configs.items() if len(config) > _EXTENDED_CAPABILITIES}
     return sorted(name for name, config in readable.items() if _redirects(config)) if readable else None
 
 
 def iommu_translates() -> bool:
-    return any(read(str(kind)).startswith("DMA") for kind in SYSFS.glob("kernel/iommu_groups/*/type"))
+    return any(read(kind).startswith("DMA") for kind in SYSFS.glob("kernel/iommu_groups/*/type"))
 
 
 def _redirects(config: bytes) -> bool:

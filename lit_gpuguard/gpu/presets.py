@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import os
 import re
 import sys
 from typing import NamedTuple
 
 from lit_gpuguard.errors import PresetError
-from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system import packages
+from lit_gpuguard.system.files import read
 from lit_gpuguard.system.terminal import say
 
 _APPLIED_VARIABLE = "_GPUGUARD_PRESETS"
@@ -90,14 +90,7 @@ def user_choices() -> dict[str, tuple[str, str]]:
     return found | {name: (value, "the environment") for name, value in own.items()}
 
 
-def installed_version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _torch_version() -> tuple[int, ...]:
     """``gpuguard run`` imports no torch."""
-    version = getattr(sys.modules.get("torch"), "__version__", None) or installed_version("torch") or "2.2"
+    version = getattr(sys.modules.get("torch"), "__version__", None) or packages.version("torch") or "2.2"
     return tuple(map(int, re.findall(r"\d+", version)[:2]))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from lit_gpuguard.gpu import presets
 from lit_gpuguard.system.children import python_running
-from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system.files import read
 
 START_WITHIN_S = 120.0
 """Importing torch from a cold network disk is slow."""
@@ -69,7 +69,7 @@ def _watch(ranks: dict[Path, subprocess.Popen[bytes]]) -> Result:
         if wrong := next((words for words in said.values() if "error" in words), None):
             return Result(f"{wrong['check']} {wrong['error']}")
         if crashed := next((log for log in exited if "gigabytes_per_s" not in said[log]), None):
-            lines = read(str(crashed)).strip().splitlines() or ["no message"]
+            lines = read(crashed).strip().splitlines() or ["no message"]
             last_line = next((line for line in reversed(lines) if "Error" in line), lines[-1])[:300]
             return Result(f"{said[crashed].get('check', 'the start')} failed ({last_line})")
         if len(exited) == len(ranks):
@@ -82,7 +82,7 @@ def _watch(ranks: dict[Path, subprocess.Popen[bytes]]) -> Result:
 
 
 def _said(log: Path) -> dict[str, Any]:
-    lines = re.findall(r"^gpuguard-probe (\{.*\})$", read(str(log)), re.MULTILINE)
+    lines = re.findall(r"^gpuguard-probe (\{.*\})$", read(log), re.MULTILINE)
     return {key: value for line in lines for key, value in json.loads(line).items()}
 
 

@@ -18,7 +18,7 @@ import psutil
 
 from lit_gpuguard.diagnosis.words import duration
 from lit_gpuguard.errors import BuildLockError
-from lit_gpuguard.jit.lock import Reminder
+from lit_gpuguard.jit.reminder import Reminder
 from lit_gpuguard.system import procfs
 
 UNJUDGED_WAIT_S = 600.0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import NamedTuple
 from lit_gpuguard.errors import BuildLockError
 from lit_gpuguard.jit import baton, lock, recovery
 from lit_gpuguard.jit.targets import cache_root
-from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system import packages
+from lit_gpuguard.system.files import read
 
 STALE_LOCK, HALF_FINISHED, UNJUDGED_LOCK = "stale lock", "half-finished build", "lock that cannot be judged from here"
 _PATTERNS = ("*/lock", "*/*/lock", "*/build.ninja", "*/*/build.ninja")
@@ -35,14 +35,17 @@ def remove(remains: Remains) -> bool:
     with contextlib.suppress(BuildLockError, OSError), lock.holding(folder, wait=False):
         if remains.kind != UNJUDGED_LOCK and baton.judge(folder) in (baton.Owner.NONE, baton.Owner.DEAD):
             recovery.recover(folder)
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
     return not path.exists()
 
 
 def _is_torchs(folder: Path) -> bool:
     """The cache may be set to a folder that other programs use too."""
-    is_bare_lock = [file.name for file in folder.glob("*")] == ["lock"] and not read(str(folder / "lock"))
-    return folder == folder.resolve() and (is_bare_lock or "TORCH_EXTENSION_NAME" in read(str(folder / "build.ninja")))
+    is_bare_lock = [file.name for file in folder.glob("*")] == ["lock"] and not read(folder / "lock")
+    return folder == folder.resolve() and (is_bare_lock or "TORCH_EXTENSION_NAME" in read(folder / "build.ninja"))
 
 
 def _inspect(folder: Path) -> Iterator[Remains]:
@@ -51,13 +54,12 @@ def _inspect(folder: Path) -> Iterator[Remains]:
         return
     if owner is not baton.Owner.NONE and _lock_files_block():
         yield Remains(STALE_LOCK if owner is baton.Owner.DEAD else UNJUDGED_LOCK, str(folder / "lock"))
-    library, was_killed = recovery.planned_library(folder), read(str(lock.path_for(folder)))
+    library, was_killed = recovery.planned_library(folder), read(lock.path_for(folder))
     if owner is not baton.Owner.UNKNOWN and library and (was_killed or not library.exists()):
         yield Remains(HALF_FINISHED, str(library if library.exists() else folder))
 
 
 def _lock_files_block() -> bool:
     """Whether the installed torch takes a lock file's existence for the lock."""
-    torch = importlib.util.find_spec("torch")
-    source = read(str(Path(torch.origin).parent / "utils" / "cpp_extension.py")) if torch and torch.origin else ""
+    source = packages.torch_source("utils/cpp_extension.py")
     return not source or "FileBaton" in source

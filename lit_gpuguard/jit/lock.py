@@ -18,28 +18,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from lit_gpuguard.diagnosis.words import duration
 from lit_gpuguard.errors import BuildLockError
+from lit_gpuguard.jit.reminder import Reminder
 from lit_gpuguard.system.descriptors import lift
-from lit_gpuguard.system.terminal import say, say_once
+from lit_gpuguard.system.terminal import say_once
 
 _POLL_EVERY_S = 0.05
 _thread_locks: dict[tuple[int, Path], threading.RLock] = {}
 _held: set[tuple[int, Path]] = set()
-
-
-class Reminder:
-    """Speaks after a moment, and then at growing intervals."""
-
-    def __init__(self, first_after_s: float = 0.5) -> None:
-        self._began_at = time.monotonic()
-        self._next_after_s = first_after_s
-
-    def say(self, message: str) -> None:
-        waited_s = time.monotonic() - self._began_at
-        if waited_s >= self._next_after_s:
-            say(f"{message} ({duration(waited_s)} so far)" if waited_s > 5 else message)
-            self._next_after_s = max(30.0, 2 * waited_s)
 
 
 def path_for(folder: Path) -> Path:

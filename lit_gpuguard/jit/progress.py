@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lit_gpuguard.diagnosis.words import duration
-from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system.files import read
 from lit_gpuguard.system.terminal import say
 
 _LOOK_EVERY_S = 0.5
@@ -39,10 +39,10 @@ def _report(folder: Path, earlier: set[str], finished: threading.Event) -> None:
         done = len(_logged(folder) - earlier)
         has_work = done or (not is_over and time.monotonic() - began_at >= _NO_WORK_WITHIN_S)
         if has_work and (done != said or time.monotonic() - said_at >= _SPEAK_AT_LEAST_EVERY_S):
-            total = len(re.findall(r"^build ", read(str(folder / "build.ninja")), re.MULTILINE))
+            total = len(re.findall(r"^build ", read(folder / "build.ninja"), re.MULTILINE))
             said, said_at = done, time.monotonic()
             say(f"building {folder.name}: {done} of {total} files done, {duration(said_at - began_at)}")
 
 
 def _logged(folder: Path) -> set[str]:
-    return {line for line in read(str(folder / ".ninja_log")).splitlines() if not line.startswith("#")}
+    return {line for line in read(folder / ".ninja_log").splitlines() if not line.startswith("#")}

@@ -7,8 +7,9 @@ import signal
 import time
 from pathlib import Path
 
-from lit_gpuguard.jit.lock import Reminder
+from lit_gpuguard.jit.reminder import Reminder
 from lit_gpuguard.system import procfs
+from lit_gpuguard.system.files import read
 from lit_gpuguard.system.procfs import Identity
 
 BUILDER_VARIABLE = "_GPUGUARD_BUILDER"
@@ -53,5 +54,5 @@ def build_tools_in(folder: Path) -> list[Identity]:
 
 
 def planned_library(folder: Path) -> Path | None:
-    match = re.search(r"^build ([^/\s:]+): link ", procfs.read(str(folder / "build.ninja")), re.MULTILINE)
+    match = re.search(r"^build ([^/\s:]+): link ", read(folder / "build.ninja"), re.MULTILINE)
     return folder / match[1] if match else None

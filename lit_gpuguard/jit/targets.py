@@ -14,12 +14,12 @@ from typing import Callable
 from lit_gpuguard.errors import BuildError
 from lit_gpuguard.jit import guard, lock, toolchain
 from lit_gpuguard.rank import slow
+from lit_gpuguard.system.files import user_cache
 
 
 def cache_root() -> Path:
     """torch's, found without importing it."""
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or Path(cache, "torch_extensions")).resolve()
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or user_cache() / "torch_extensions").resolve()
 
 
 def build(target: str | Callable[[], object]) -> None:

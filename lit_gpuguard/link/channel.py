@@ -17,8 +17,9 @@ import threading
 from collections.abc import Sequence
 
 from lit_gpuguard.link import messages
-from lit_gpuguard.system import codec, procfs
+from lit_gpuguard.system import codec
 from lit_gpuguard.system.descriptors import lift
+from lit_gpuguard.system.files import read
 
 _SEND_TIMEOUT_S = 5
 
@@ -107,7 +108,7 @@ def connect(key: str) -> Channel | None:
 
 def running_jobs() -> list[str]:
     """The keys at which this user's sentinels listen."""
-    return sorted(set(re.findall(rf"@gpuguard/{os.geteuid()}/(job-\w+)$", procfs.read("/proc/net/unix"), re.MULTILINE)))
+    return sorted(set(re.findall(rf"@gpuguard/{os.geteuid()}/(job-\w+)$", read("/proc/net/unix"), re.MULTILINE)))
 
 
 def _address(key: str) -> str:

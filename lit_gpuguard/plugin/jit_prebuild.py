@@ -33,7 +33,7 @@ class JITPrebuildLogic:
             return
         import torch.distributed
 
-        from lit_gpuguard.rank.store import Board
+        from lit_gpuguard.rank.board import Board
 
         for callback in trainer.callbacks:
             if isinstance(callback, HangWatchdogLogic):  # whatever the order, a failed build gets its verdict

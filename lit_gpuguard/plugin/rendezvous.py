@@ -14,7 +14,8 @@ from lit_gpuguard.errors import PresetError
 from lit_gpuguard.gpu import auto, presets
 from lit_gpuguard.plugin.device_guard import DeviceGuardLogic, check_one_rank_per_gpu, identify_gpu
 from lit_gpuguard.rank import life, slow
-from lit_gpuguard.rank.store import Board, separate_attempts
+from lit_gpuguard.rank.board import Board
+from lit_gpuguard.rank.restarts import separate_attempts
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from lit_gpuguard.gpu import auto, presets
 from lit_gpuguard.jit import guard
 from lit_gpuguard.link.messages import Plan
 from lit_gpuguard.plugin.namespaces import HangWatchdog, SafeDDP
-from lit_gpuguard.rank import collectives, helpers, jobs, life, store
+from lit_gpuguard.rank import collectives, helpers, jobs, life, restarts
 from lit_gpuguard.settings import Settings, is_disabled
 from lit_gpuguard.system.patching import after_import, wrap
 
@@ -48,7 +48,7 @@ def _init_process_group(init: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     if life.agent is not None and life.agent.training is not None:
         return init(*args, **kwargs)  # SafeDDP is in charge
     collectives.turn_recorder_on()
-    store.separate_attempts()
+    restarts.separate_attempts()
     try:
         given = inspect.signature(init).bind(*args, **kwargs).arguments
         plan, rank = _begin(given)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import sys
 import threading
 import traceback
@@ -11,6 +10,7 @@ from types import FrameType
 
 from lit_gpuguard.diagnosis.evidence import Failure, Frame, Stack, Thread
 from lit_gpuguard.link.messages import Stacks
+from lit_gpuguard.system.files import source_line
 
 _DEEPEST = 200
 _LONGEST_MESSAGE = 4000
@@ -24,7 +24,7 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def with_code(frame: Frame) -> Frame:
-    return frame._replace(code=linecache.getline(frame.file, frame.line).strip()[:200])
+    return frame._replace(code=source_line(frame.file, frame.line))
 
 
 def take_stacks(training_thread: int) -> Stacks:

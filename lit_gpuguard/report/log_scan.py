@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Frame
-from lit_gpuguard.diagnosis.logs import CUT_OFF, STAGES, TRAINING, Death, LogFacts, LoggedError, Timeout
+from lit_gpuguard.diagnosis.log_facts import CUT_OFF, STAGES, TRAINING, Death, LogFacts, LoggedError, Timeout
 from lit_gpuguard.diagnosis.signatures import is_echo, recognise
 
 _MOST_KEPT = 2048
@@ -68,8 +68,12 @@ class Scanner:
         if self._is_in_the_middle() or any(word in lowered for word in _KEYWORDS):
             # Halving finds the few lines that matter without visiting the others.
             middle = piece.find("\n", len(piece) // 2, len(piece) - 1) + 1 if len(piece) > _SMALL_PIECE else 0
-            for part in (piece[:middle], piece[middle:]) if middle else piece.split("\n"):
-                (self.feed if middle else self._read_line)(part)
+            if middle:
+                self.feed(piece[:middle])
+                self.feed(piece[middle:])
+            else:
+                for line in piece.split("\n"):
+                    self._read_line(line)
         else:
             self._note_stage(lowered)
 
@@ -225,10 +229,8 @@ class Scanner:
 
     def _note_stage(self, lowered: str) -> None:
         if (at := lowered.rfind("epoch ")) >= 0 and (epoch := _EPOCH.match(lowered, at)):
-            self._facts.epoch, self._facts.stage = (
-                max(self._facts.epoch, int(epoch[1])),
-                max(self._facts.stage, TRAINING),
-            )
+            self._facts.epoch = max(self._facts.epoch, int(epoch[1]))
+            self._facts.stage = max(self._facts.stage, TRAINING)
         for index in range(len(STAGES) - 1, self._facts.stage, -1):
             if STAGES[index].sign in lowered:
                 self._facts.stage = index

@@ -12,6 +12,7 @@ from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import LockWait, Process
 from lit_gpuguard.sentinel.sockets import Traffic
 from lit_gpuguard.system import procfs
+from lit_gpuguard.system.files import read
 
 _SHORTEST_LOOK_S = 0.3
 _IDLE_CPU_SHARE = 0.02
@@ -66,7 +67,7 @@ def find_lock_wait(pid: int, polled_path: str | None) -> LockWait | None:
     path = os.path.join(procfs.link(f"/proc/{pid}/cwd"), polled_path) if polled_path else None
     for inode in [lock.inode for lock in procfs.locks() if lock.waiting and lock.pid == pid]:
         files = procfs.open_files(pid).items()
-        path = next((name for fd, name in files if f"ino:\t{inode}\n" in procfs.read(f"/proc/{pid}/fdinfo/{fd}")), path)
+        path = next((name for fd, name in files if f"ino:\t{inode}\n" in read(f"/proc/{pid}/fdinfo/{fd}")), path)
     if path is None:
         return None
     holder = procfs.lock_holder(path)
@@ -95,9 +96,7 @@ def _read(tree: Sequence[Process], traffic: dict[int, Traffic] | None) -> _Readi
                 continue
             unmeasurable |= stat.state == "D"  # waiting for a disk
             cpu_ticks[pid, thread] = stat.cpu_ticks + (stat.children_cpu_ticks if thread == pid else 0)
-            io_bytes[pid, thread] = sum(
-                map(int, re.findall(r"[rw]char: (\d+)", procfs.read(f"/proc/{pid}/task/{thread}/io")))
-            )
+            io_bytes[pid, thread] = sum(map(int, re.findall(r"[rw]char: (\d+)", read(f"/proc/{pid}/task/{thread}/io"))))
         sockets |= {int(name[8:-1]) for name in procfs.open_files(pid).values() if name.startswith("socket:[")}
     own_traffic = {inode: flow for inode, flow in (traffic or {}).items() if inode in sockets}
     return _Reading(time.monotonic(), tree[0].stack, cpu_ticks, io_bytes, own_traffic, unmeasurable)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import linecache
 import os
 import re
 import shutil
@@ -11,16 +10,11 @@ import subprocess
 import sysconfig
 
 from lit_gpuguard.diagnosis.evidence import Frame, Thread
+from lit_gpuguard.diagnosis.signatures import CRASHES
+from lit_gpuguard.system.files import source_line
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _THREAD = re.compile(r"^((?:Current thread|Thread) 0x\w+).*:$", re.MULTILINE)
-_CRASHES = {
-    "Segmentation fault": "SIGSEGV",
-    "Bus error": "SIGBUS",
-    "Aborted": "SIGABRT",
-    "Illegal instruction": "SIGILL",
-    "Floating": "SIGFPE",
-}
 
 
 def read_with_py_spy(pid: int) -> list[Thread]:
@@ -52,7 +46,8 @@ def read_with_py_spy(pid: int) -> list[Thread]:
 
 
 def crash_signal(faulthandler_text: str) -> str | None:
-    return next((name for words, name in _CRASHES.items() if f"Fatal Python error: {words}" in faulthandler_text), None)
+    said = faulthandler_text.lower()
+    return next((name for words, name in CRASHES.items() if f"fatal python error: {words}" in said), None)
 
 
 def parse_faulthandler(text: str) -> list[Thread]:
@@ -67,7 +62,7 @@ def parse_faulthandler(text: str) -> list[Thread]:
 
 
 def _frame(file: str, line: int, function: str) -> Frame:
-    return Frame(file, line, function, linecache.getline(file, line).strip()[:200])
+    return Frame(file, line, function, source_line(file, line))
 
 
 def _unescape(text: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system.files import read
 
 _ROOT = "/sys/fs/cgroup"
 

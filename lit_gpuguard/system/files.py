@@ -1,8 +1,26 @@
-"""Writing files."""
+"""Reading and writing small files."""
+
+from __future__ import annotations
 
 import contextlib
+import linecache
 import os
 from pathlib import Path
+
+_LONGEST_SOURCE_LINE = 200
+
+
+def read(path: str | Path) -> str:
+    """Empty if the file is missing or cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def source_line(file: str, line: int) -> str:
+    return linecache.getline(file, line).strip()[:_LONGEST_SOURCE_LINE]
 
 
 def write_whole(path: Path, content: str) -> None:
@@ -14,3 +32,7 @@ def write_whole(path: Path, content: str) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

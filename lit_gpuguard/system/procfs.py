@@ -1,10 +1,12 @@
-"""Reading ``/proc`` cheaply, with no import and no wall clock. A process that has gone reads as empty."""
+"""Reading ``/proc`` cheaply, and with no wall clock. A process that has gone reads as empty."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from typing import NamedTuple
+
+from lit_gpuguard.system.files import read
 
 
 class Stat(NamedTuple):
@@ -43,14 +45,6 @@ class Identity(NamedTuple):
         if self.alive:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(self.pid, signum)
-
-
-def read(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return file.read().decode(errors="replace")
-    except OSError:
-        return ""
 
 
 def numbers_in(folder: str) -> list[int]:

@@ -11,7 +11,7 @@ import subprocess
 import time
 
 from lit_gpuguard import apply_nccl_preset, claim_gpus
-from lit_gpuguard.cli.relay import Relay
+from lit_gpuguard.cli.run.relay import Relay
 from lit_gpuguard.errors import SettingError
 from lit_gpuguard.link import channel, messages
 from lit_gpuguard.rank import early, jobs
@@ -19,8 +19,8 @@ from lit_gpuguard.settings import NAMES, NCCL_CHOICES, Settings, is_disabled
 from lit_gpuguard.system import procfs, terminal
 from lit_gpuguard.system.children import die_with_parent
 
-_OWN_EXIT_WITHIN_S = {True: 1.0, False: 10.0}
-"""For the rest of the command once its ranks are gone, by whether the guard ended them."""
+# How long the rest of the command may take to exit by itself, once its ranks are gone.
+_AFTER_AN_ENDING_S, _AFTER_OWN_FAILURE_S = 1.0, 10.0
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
 
@@ -84,7 +84,7 @@ def _supervise(command: list[str]) -> int:
         sentinel, ended = incident
         while not sentinel.has_data():
             relay.forward(child, 0.05)
-        deadline = time.monotonic() + _OWN_EXIT_WITHIN_S[ended.by_guard]
+        deadline = time.monotonic() + (_AFTER_AN_ENDING_S if ended.by_guard else _AFTER_OWN_FAILURE_S)
         while child.poll() is None and time.monotonic() < deadline:
             relay.forward(child, 0.05)
         own_status = child.returncode
@@ -105,19 +105,18 @@ def _hear(listener: socket.socket | None) -> tuple[channel.Channel, messages.End
     return (sentinel, message) if isinstance(message, messages.Ended) else None
 
 
-def _commands_processes(key: str) -> list[procfs.Identity]:
-    own = [pid for pid in procfs.own_processes() if procfs.environment(pid).get(jobs.WRAPPER_VARIABLE) == key]
+def _processes_with(variable: str, key: str) -> list[procfs.Identity]:
+    own = [pid for pid in procfs.own_processes() if procfs.environment(pid).get(variable) == key]
     return list(map(procfs.Identity.of, own))
 
 
 def _has_sentinel(key: str) -> bool:
     """One that has no rank left, and so is about to speak or to exit."""
-    watchers = [pid for pid in procfs.own_processes() if procfs.environment(pid).get(jobs.WATCHER_VARIABLE) == key]
-    return bool(watchers) and not _commands_processes(key)
+    return bool(_processes_with(jobs.WATCHER_VARIABLE, key)) and not _processes_with(jobs.WRAPPER_VARIABLE, key)
 
 
 def _end_the_rest(child: subprocess.Popen[bytes], key: str) -> None:
-    for process in _commands_processes(key):
+    for process in _processes_with(jobs.WRAPPER_VARIABLE, key):
         process.send(signal.SIGKILL)
     child.kill()
     child.wait()

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     cause, story = _FAULTS[arguments.fault]
     # Copied out of the package, the script counts as the user's own code. It stays, beside its report.
     folder = Path(tempfile.mkdtemp(prefix="gpuguard-demo-"))
-    shutil.copy(Path(__file__).with_name("demo_training.py"), folder / "train.py")
+    shutil.copy(Path(__file__).with_name("train.py"), folder)
     say(f"demo. {folder}/train.py trains on 3 CPU ranks, and rank {_FAULTY_RANK} {story}.")
     environment = {name: value for name, value in os.environ.items() if not _DISTRACTIONS.match(name)}
     subprocess.run(
@@ -51,9 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     reports = [json.loads(file.read_text()) for file in folder.glob(f"gpuguard/*/{REPORT_FILE}")]
     if arguments.json and reports:
         print(json.dumps(reports[0]))
-    if [(report["verdict"]["cause"], report["verdict"]["culprit_ranks"]) for report in reports] != [
-        (cause, [_FAULTY_RANK])
-    ]:
-        say(f"the demo failed: the verdict should have been {cause.value} on rank {_FAULTY_RANK}.")
+    verdicts = [(report["verdict"]["cause"], report["verdict"]["culprit_ranks"]) for report in reports]
+    if verdicts != [(cause, [_FAULTY_RANK])]:
+        say(f"the demo should have ended in {cause.value} on rank {_FAULTY_RANK}, and did not. Run `gpuguard doctor`.")
         return 1
     return 0

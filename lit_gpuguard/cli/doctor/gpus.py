@@ -7,10 +7,11 @@ from itertools import combinations
 
 from tqdm import tqdm
 
-from lit_gpuguard.cli.host_checks import Finding, Level, torch_cuda
+from lit_gpuguard.cli.doctor.finding import Finding, Level
 from lit_gpuguard.errors import LaunchError
 from lit_gpuguard.gpu import auto, nvml, pci, presets, probe, visibility
 from lit_gpuguard.gpu.nvml import Gpu, Link
+from lit_gpuguard.system.packages import torch_cuda
 
 _HARDWARE_FIX = "Turn off ACS and the IOMMU in the BIOS, or update the driver."
 
@@ -98,7 +99,7 @@ def _speed(result: probe.Result) -> str:
 def _describe(gpu: Gpu) -> Finding:
     memory = f"{gpu.memory_used_mib} of {gpu.memory_total_mib} MiB used" if gpu.memory_total_mib else "memory unknown"
     users = "users unknown" if gpu.users is None else ", ".join(map(str, gpu.users[:4])) or "free"
-    text = f"{gpu.name or 'unknown model'}, {memory}, {users}{', drives a display' * gpu.drives_display}"
+    text = f"{gpu.name or 'unknown model'}, {memory}, {users}" + (", drives a display" if gpu.drives_display else "")
     return Finding(Level.OK if gpu.users == [] else Level.NOTE, f"GPU {gpu.index}", text)
 
 

@@ -3,34 +3,12 @@
 from __future__ import annotations
 
 import collections
-import os
-import sys
 import time
-from typing import Any, Callable
-
-from lit_gpuguard.system.patching import wrap
+from typing import Any
 
 _POLL_EVERY_S = 0.005
 _LONGEST_POLL_S = 0.25
 _uses: collections.Counter[str] = collections.Counter()
-
-
-def separate_attempts() -> None:
-    """torchrun keeps one store through its restarts, where ranks then read the addresses of dead ones, and hang.
-
-    Call before the rendezvous. Each node counts its own restarts, so this is done only where the counts must agree.
-    """
-    is_static = os.environ.get("GROUP_WORLD_SIZE") == "1" or os.environ.get("TORCHELASTIC_RUN_ID") == "none"
-    if is_static and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and _attempt() != "0":
-        wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _with_prefix_of_attempt)
-
-
-def _with_prefix_of_attempt(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return sys.modules["torch.distributed"].PrefixStore(f"attempt-{_attempt()}", create(*args, **kwargs))
-
-
-def _attempt() -> str:
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
 
 class Board:

@@ -3,53 +3,28 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from enum import Enum
-from pathlib import Path
-from typing import NamedTuple
 
 from lit_gpuguard import __version__
-from lit_gpuguard.gpu.presets import installed_version
+from lit_gpuguard.cli.doctor.finding import Finding, Level
 from lit_gpuguard.jit import cache, toolchain
 from lit_gpuguard.link import marks
 from lit_gpuguard.rank.native import let_trace
 from lit_gpuguard.sentinel.stack_readers import read_with_py_spy
-from lit_gpuguard.system.procfs import read
+from lit_gpuguard.system import packages
+from lit_gpuguard.system.packages import torch_cuda
 
 SHARED_MEMORY = "/dev/shm"
-_PACKAGES = ("torch", "lightning", "pytorch-lightning", "nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
-
-
-class Level(str, Enum):
-    OK = "ok"
-    NOTE = "note"
-    PROBLEM = "problem"
-
-
-class Finding(NamedTuple):
-    level: Level
-    topic: str
-    text: str
-    fix: str | None = None
-
-
-def torch_cuda() -> str | None:
-    """The CUDA version that torch was built for, read without importing it, since that can hang with the driver."""
-    torch = importlib.util.find_spec("torch")
-    source = read(str(Path(torch.origin).with_name("version.py"))) if torch and torch.origin else ""
-    match = re.search(r"^cuda\b.*= '([\d.]+)'", source, re.MULTILINE)
-    return match[1] if match else None
+_PACKAGES = ("torch", "lightning", "pytorch-lightning", *packages.NCCL)
 
 
 def versions() -> Iterator[Finding]:
-    found = [f"{name} {version}" for name in _PACKAGES if (version := installed_version(name))]
+    found = [f"{name} {version}" for name in _PACKAGES if (version := packages.version(name))]
     build = f"CUDA {torch_cuda()}" if torch_cuda() else "no CUDA"
     text = f"gpuguard {__version__}, Python {platform.python_version()}, {', '.join(found)} ({build})"
     yield Finding(Level.OK, "versions", text)
@@ -91,8 +66,9 @@ def _toolchain() -> Iterator[Finding]:
 
 def _stacks() -> Finding:
     command = [sys.executable, "-c", "print(flush=True); input()"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes, preexec_fn=functools.partial(let_trace, os.getpid())) as child:  # type: ignore[call-overload]
+    let_us_in = functools.partial(let_trace, os.getpid())
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=let_us_in) as child:
+        assert child.stdout is not None
         child.stdout.readline()
         threads = read_with_py_spy(child.pid)
         child.kill()
