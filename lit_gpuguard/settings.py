@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Optional, Union
 
@@ -25,7 +25,7 @@ NCCL_CHOICES = ("nvlink-only", "no-p2p", "no-ib", "safe", "debug", "auto")
 NAMES = (*TIMEOUTS, "action", "report_dir", "nccl")
 
 _SECONDS_PER_UNIT = {
-    **dict.fromkeys(("ms",), 0.001),
+    "ms": 0.001,
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
@@ -55,6 +55,10 @@ class Settings:
             report_dir=_parse_folder(*lookup("report_dir", arguments.get("report_dir"))),
             nccl=parse_choice(*lookup("nccl", arguments.get("nccl")), NCCL_CHOICES),
         )
+
+    def reporting_under(self, root: str) -> Settings:
+        """With ``gpuguard/`` in that folder as the default of ``report_dir``."""
+        return replace(self, report_dir=self.report_dir or os.path.abspath(os.path.join(root, "gpuguard")))
 
 
 def is_disabled() -> bool:

@@ -114,14 +114,12 @@ def _sides(meeting: Meeting) -> list[Side]:
 
 def _trace_back(one: Side, other: Side, ranks: dict[int, Rank]) -> None:
     """Move both sides to an earlier call that one of them made in addition, if there is such a call."""
-    ours, theirs = (
-        {
-            c.seq: c
-            for c in ranks[side.ranks[0]].collectives
-            if c.group == side.call.group and 0 < c.seq <= side.call.seq
-        }
-        for side in (one, other)
-    )
+
+    def history(side: Side) -> dict[int, Collective]:
+        in_group = (call for call in ranks[side.ranks[0]].collectives if call.group == side.call.group)
+        return {call.seq: call for call in in_group if UNNUMBERED < call.seq <= side.call.seq}
+
+    ours, theirs = history(one), history(other)
     if shift := _find_shift(ours, theirs):
         seq, is_ours = shift
         one.call, other.call = ours[seq], theirs[seq]

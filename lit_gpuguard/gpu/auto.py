@@ -45,7 +45,7 @@ def choose(indices: list[int], backend: str = "nccl") -> str | None:
         if result.problem is None:
             return preset
         if result.lacks_room:
-            raise PresetError(f"The GPUs are too busy to be probed: {result.problem}.")
+            raise PresetError(f"The GPUs are too busy to be probed: {result.problem}. Free them, or name a preset.")
         say(f"with {preset or 'the default settings'}, {result.problem}.")
     raise PresetError("No NCCL setting works on these GPUs. `gpuguard doctor` finds the pairs that fail.")
 

@@ -7,6 +7,7 @@ import pwd
 import sys
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from lit_gpuguard.diagnosis.words import count as counted
 from lit_gpuguard.errors import ClaimError
@@ -29,10 +30,11 @@ def claim(count: int, wait_s: float) -> list[str]:
     try:
         uuids = _wait_and_take(count, time.monotonic() + wait_s)
     except nvml.Unavailable as error:
-        raise ClaimError(f"No GPU can be claimed: {error}.") from None
+        raise ClaimError(f"No GPU can be claimed: {error}. Check that `nvidia-smi` works here.") from None
     os.environ[visibility.VARIABLE] = os.environ[_CLAIM_VARIABLE] = ",".join(uuids)
-    # Through torch 2.3 the first count is kept for good.
-    getattr(getattr(sys.modules.get("torch.cuda"), "device_count", None), "cache_clear", lambda: None)()
+    device_count: Any = getattr(sys.modules.get("torch.cuda"), "device_count", None)
+    if hasattr(device_count, "cache_clear"):  # through torch 2.3 the first count is kept for good
+        device_count.cache_clear()
     return uuids
 
 
@@ -121,7 +123,10 @@ def _visible_gpus(count: int) -> list[Gpu]:
     gpus = nvml.list_gpus()
     visible = [gpus[index] for index in sorted(visibility.visible_indices([gpu.uuid or "" for gpu in gpus]))]
     if count > len(visible):
-        raise ClaimError(f"This job needs {counted(count, 'GPU')}, and only {len(visible)} of {len(gpus)} are visible.")
+        raise ClaimError(
+            f"This job needs {counted(count, 'GPU')}, and only {len(visible)} of {len(gpus)} are visible. "
+            "Ask for fewer, or check CUDA_VISIBLE_DEVICES."
+        )
     by_number = len(visible) < len(gpus) and os.environ[visibility.VARIABLE].strip()[0].isdigit()
     if by_number and len({gpu.name for gpu in gpus}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         say_once("the GPUs differ, so the numbers in CUDA_VISIBLE_DEVICES are taken to be those of nvidia-smi.")
@@ -144,9 +149,9 @@ def _inherit(count: int) -> list[str]:
 
 def _join_sibling(folder: LockFolder, gpus: list[Gpu], count: int) -> list[str]:
     """Under torchrun or srun, every rank of a node runs the same call, and the first one claims for all."""
-    uuids = (
-        [gpu.uuid for gpu in gpus if gpu.uuid and _is_sibling(folder.holder(gpu.uuid))] if _launch(os.environ) else []
-    )
+    if not _launch(os.environ):
+        return []
+    uuids = [gpu.uuid for gpu in gpus if gpu.uuid and _is_sibling(folder.holder(gpu.uuid))]
     return uuids if len(uuids) == count and all(folder.take(uuid, join=True) for uuid in uuids) else []
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import sys
 from typing import Any, Callable
@@ -19,11 +18,8 @@ _FABRIC = {"lightning": "lightning.fabric", "pytorch_lightning": "lightning_fabr
 
 
 def make_plan(trainer: Any, settings: Settings) -> Plan:
-    if settings.report_dir is None:
-        root = os.fspath(trainer.default_root_dir)
-        settings = dataclasses.replace(
-            settings, report_dir=os.path.abspath(os.path.join("" if "://" in root else root, "gpuguard"))
-        )
+    root = os.fspath(trainer.default_root_dir)
+    settings = settings.reporting_under(os.curdir if "://" in root else root)
     cluster = getattr(trainer.strategy, "cluster_environment", None)
     if cluster is None or trainer.world_size == 1:
         return jobs.make_plan(settings, 1, None)

@@ -85,7 +85,10 @@ def check_one_rank_per_gpu(board: Any, rank: int, gpu: str) -> None:
         board.post(f"first/{gpu}", str(rank))
         return
     _, first = board.wait_for(f"first/{gpu}")
-    raise DeviceError(f"Duplicate GPU detected: ranks {first} and {rank} both use {gpu}.")
+    raise DeviceError(
+        f"Duplicate GPU detected: ranks {first} and {rank} both use {gpu}. "
+        "Start at most one rank per GPU, and check CUDA_VISIBLE_DEVICES."
+    )
 
 
 def _check(trainer: Any, roots: dict[str, object]) -> None:

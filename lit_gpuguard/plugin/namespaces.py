@@ -83,7 +83,7 @@ def _namespaces_in_use() -> tuple[str, ...]:
     if not imported:
         errors = list(filter(None, map(_try_to_import, _OUR_MODULES)))
         if len(errors) == len(_OUR_MODULES):
-            raise GPUGuardError(f"Lightning cannot be imported: {errors[0]}.") from errors[0]
+            raise GPUGuardError(f"Lightning cannot be imported: {errors[0]}. Install lightning.") from errors[0]
     return imported or tuple(name for name in _OUR_MODULES if name in sys.modules)
 
 

@@ -76,9 +76,8 @@ class Progress:
         found = []
         if trainer is not None and first_epoch is not None:
             now, counts = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress
-            was_last = (
-                counts.is_last_batch or trainer.should_stop
-            ) and counts.current.completed >= counts.current.ready
+            is_between_batches = counts.current.completed >= counts.current.ready
+            was_last = is_between_batches and (counts.is_last_batch or trainer.should_stop)
             is_inside = has_frame(stack, "training_epoch_loop.py", "run")
             last_epoch = now if is_inside else max(batches, default=now)
             for epoch in range(max(first_epoch, now - _KEPT_EPOCHS + 1), last_epoch + 1):

@@ -38,7 +38,7 @@ class HangWatchdogLogic:
     ) -> None:
         reject_unknown_keys("HangWatchdog", unknown, _SETTINGS)
         self._guard_settings = Settings.resolve(
-            **dict(zip(_SETTINGS, (hang_timeout, barrier_timeout, action, report_dir)))
+            hang_timeout=hang_timeout, barrier_timeout=barrier_timeout, action=action, report_dir=report_dir
         )
         self._is_guarded = not is_disabled()
         self._progress = Progress()

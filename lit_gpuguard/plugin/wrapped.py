@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import inspect
 import os
 import socket
@@ -83,12 +82,14 @@ def _probed_transport(given: dict[str, Any], plan: Plan, rank: int) -> Iterator[
 
 def _begin(given: dict[str, Any]) -> tuple[Plan, int]:
     url = urlparse(given.get("init_method") or "env://")
-    rank, world_size = (
-        given[name]
-        if given.get(name, -1) != -1
-        else int(parse_qs(url.query).get(name, [""])[0] or os.environ[name.upper()])
-        for name in ("rank", "world_size")
-    )
+
+    def number(name: str) -> int:
+        """From where torch takes it: the argument, else the address, else the environment."""
+        if given.get(name, -1) != -1:
+            return given[name]
+        return int(parse_qs(url.query).get(name, [""])[0] or os.environ[name.upper()])
+
+    rank, world_size = number("rank"), number("world_size")
     own_store, address = given.get("store"), None
     if own_store is not None:
         address = (own_store.host, own_store.port) if hasattr(own_store, "port") else None
@@ -100,9 +101,7 @@ def _begin(given: dict[str, Any]) -> tuple[Plan, int]:
     if "LOCAL_WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ:
         first = rank - int(os.environ["LOCAL_RANK"])
         local_ranks = range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
-    settings = Settings.resolve()
-    settings = dataclasses.replace(settings, report_dir=settings.report_dir or os.path.abspath("gpuguard"))
-    plan = jobs.make_plan(settings, world_size, local_ranks, address)
+    plan = jobs.make_plan(Settings.resolve().reporting_under(os.curdir), world_size, local_ranks, address)
     plan = jobs.with_group(plan, str(given.get("backend")), given.get("timeout"))
     life.begin_call(jobs.shared_job(plan, url.path), plan, rank, joined=False)
     helpers.watch_this_child()

@@ -151,11 +151,8 @@ def _unrecorded_call(top: FrameType | None, stack: Stack, history: History, reco
             return call
         # NCCL records a call only once its communicator exists, and making that can hang.
         last = max((call.seq for call in history.collectives if call.group == name), default=0)
-        return (
-            call._replace(seq=history.issued[name], op="unknown")
-            if not is_gloo and last < history.issued[name]
-            else None
-        )
+        is_connecting = not is_gloo and last < history.issued[name]
+        return call._replace(seq=history.issued[name], op="unknown") if is_connecting else None
     return None
 
 

@@ -58,11 +58,9 @@ def begin_call(mark: Mark, plan: Plan, rank: int, joined: bool) -> Agent | None:
     if known and plan.world_size == 1 and not known.call:
         return None  # the script trains alone before the job that this process was started for
     if known and known.plan and plan.world_size in (1, known.plan.world_size):
-        plan, rank, joined = (
-            known.plan._replace(settings=plan.settings),
-            known.rank or 0,
-            joined or plan.world_size == 1,
-        )
+        # A later call, even on one device, is part of the job that this process is a rank of.
+        joined = joined or plan.world_size == 1
+        plan, rank = known.plan._replace(settings=plan.settings), known.rank or 0
     elif not (agent and (agent.mark == mark or (known and not known.call))):
         enlist(mark, State(rank=rank, plan=plan))
     if agent is None:
@@ -108,7 +106,7 @@ def note_failure(error: BaseException, uncaught: bool = False, **changes: object
 
 def set_pause(pause: Pause, active: bool) -> None:
     with _pausing:
-        pauses[:] = [other for other in pauses if other is not pause] + [pause] * active
+        pauses[:] = [*pauses, pause] if active else [other for other in pauses if other is not pause]
         if agent is not None:
             agent.update(pauses=list(pauses))
 

@@ -152,8 +152,9 @@ def _table(rows: list[Row]) -> list[str]:
 
 
 def _wrap(text: str) -> str:
-    indents = {"initial_indent": "  ", "subsequent_indent": "       "}
-    return textwrap.fill(text, 116, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+    return textwrap.fill(
+        text, 116, initial_indent=" " * 2, subsequent_indent=" " * 7, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def _process_lines(process: Process) -> list[str]:

@@ -40,11 +40,8 @@ def _by_environment(job: Job, plan: Plan) -> dict[int, Identity]:
             number = str(plan.local_ranks[int(local)])
         else:
             number = environment.get("RANK") or environment.get("SLURM_PROCID", "")
-        if (
-            number.isdigit()
-            and pid not in enlisted
-            and environment.get("SLURM_STEP_ID") == os.environ.get("SLURM_STEP_ID")
-        ):
+        is_same_step = environment.get("SLURM_STEP_ID") == os.environ.get("SLURM_STEP_ID")
+        if number.isdigit() and pid not in enlisted and is_same_step:
             found[int(number)] = Identity.of(pid)
     return found
 

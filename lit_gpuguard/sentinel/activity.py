@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lit_gpuguard.diagnosis import stacks
-from lit_gpuguard.diagnosis.evidence import LockWait, Process
+from lit_gpuguard.diagnosis.evidence import LockWait, Process, Thread
 from lit_gpuguard.sentinel.sockets import Traffic
 from lit_gpuguard.system import procfs
 from lit_gpuguard.system.files import read
@@ -48,9 +48,8 @@ class Activity:
             return True
         seconds = now.at - before.at
         most_ticks = max(1.0, _IDLE_CPU_SHARE * seconds * _TICKS_PER_S)
-        if now.io_bytes != before.io_bytes or any(
-            t - before.cpu_ticks.get(k, 0) > most_ticks for k, t in now.cpu_ticks.items()
-        ):
+        used_ticks = [ticks - before.cpu_ticks.get(thread, 0) for thread, ticks in now.cpu_ticks.items()]
+        if now.io_bytes != before.io_bytes or max(used_ticks, default=0) > most_ticks:
             return True
         is_downloading = any(stacks.uses_network(process.stack) for process in tree)
         for inode, flow in now.traffic.items():
@@ -78,18 +77,14 @@ def _read(tree: Sequence[Process], traffic: dict[int, Traffic] | None) -> _Readi
     processes = {process.pid: process for process in tree if not _is_logger(process, tree[0])}
     unmeasurable = traffic is None or not tree[0].threads
     for lock in [process.lock for process in tree if process.lock]:
-        unmeasurable |= lock.holder_pid is None  # on another host, perhaps
-        holders = (
-            [lock.holder_pid, *(child.pid for child in procfs.descendants(lock.holder_pid))] if lock.holder_pid else []
-        )
-        processes = {pid: Process(pid) for pid in holders} | processes
+        if lock.holder_pid is None:  # on another host, perhaps
+            unmeasurable = True
+            continue
+        for pid in (lock.holder_pid, *(child.pid for child in procfs.descendants(lock.holder_pid))):
+            processes.setdefault(pid, Process(pid))
     cpu_ticks, io_bytes, sockets = {}, {}, set()
     for pid, process in processes.items():
-        aside = {
-            t.native_id
-            for t in process.threads
-            if not t.main and (t.name.startswith("gpuguard") or stacks.is_logger(t.frames))
-        }
+        aside = {thread.native_id for thread in process.threads if _is_bystander(thread)}
         for thread in procfs.numbers_in(f"/proc/{pid}/task"):
             stat = procfs.stat(pid, thread)
             if stat is None or thread in aside or _BACKGROUND_THREAD.match(stat.name):
@@ -100,6 +95,10 @@ def _read(tree: Sequence[Process], traffic: dict[int, Traffic] | None) -> _Readi
         sockets |= {int(name[8:-1]) for name in procfs.open_files(pid).values() if name.startswith("socket:[")}
     own_traffic = {inode: flow for inode, flow in (traffic or {}).items() if inode in sockets}
     return _Reading(time.monotonic(), tree[0].stack, cpu_ticks, io_bytes, own_traffic, unmeasurable)
+
+
+def _is_bystander(thread: Thread) -> bool:
+    return not thread.main and (thread.name.startswith("gpuguard") or stacks.is_logger(thread.frames))
 
 
 def _is_logger(process: Process, rank: Process) -> bool:

@@ -34,9 +34,8 @@ class Incident:
         self._folder = Path(plan.settings.report_dir or job.folder, folder.new_name())
 
     def give_notice(self, evidence: Evidence, still_s: float) -> None:
-        print_now(
-            self._shorten(f"\n{text.render_notice(evidence, still_s)}  The run goes on. {self._save(evidence)}\n")
-        )
+        notice = text.render_notice(evidence, still_s)
+        print_now(self._shorten(f"\n{notice}  The run goes on. {self._save(evidence)}\n"))
 
     def judge(self, evidence: Evidence, reason: str | None, ends_job: bool) -> tuple[Announcement, list[int]]:
         """Write the report. Return the verdict for printing, and its culprits."""
@@ -85,7 +84,7 @@ class Incident:
         try:
             call_within(_DISK_WITHIN_S, lambda: folder.save(what, self._folder))
         except OSError as error:
-            return f"No dumps could be saved in {self._folder.parent}: {error.strerror or error}."
+            return f"No dumps could be saved in {self._folder.parent}: {error.strerror or error}. Set report_dir."
         return f"Dumps: {self._folder}/"
 
 

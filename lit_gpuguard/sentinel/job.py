@@ -22,6 +22,7 @@ _LONGEST_TICK_S = 1.0
 _CENSUS_EVERY_S = 5.0
 _MOST_TURNS = 64
 _DYING_WITHIN_S = 10.0
+_SAME_RENDEZVOUS = "another job here has the same rendezvous, so this one is unguarded. Give it its own MASTER_PORT."
 
 
 class GuardFailure(Exception):
@@ -95,26 +96,9 @@ class Job:
 
     def listen(self, timeout_s: float = TICK_S) -> None:
         """Take in what happens within the timeout, and advance the clocks."""
-        for turn in range(_MOST_TURNS):  # all that has happened is known before any of it is judged
-            if not (ready := self._selector.select(0.0 if turn else timeout_s)):
-                break
-            for key, _ in ready:
-                self._dispatch(key)
-        now = time.monotonic()
-        # A long gap means that the sentinel was suspended, and most likely the job with it.
-        seconds, self._last_tick = min(now - self._last_tick, _LONGEST_TICK_S), now
-        for member in (*self.ranks.values(), *self.absentees.values()):
-            member.advance(seconds, paused=self.paused is not None)
-        for member in self.ranks.values():
-            if member.pidfd is None or member.channel is None:
-                self._check_alive(member)
-            member.hung_up_s += seconds * (member.alive and member.channel is None and not member.state.leaving)
-            if member.hung_up_s > _DYING_WITHIN_S:
-                raise GuardFailure(f"the line to rank {member.state.rank} broke")
-        if not all(member.stopped for member in self.local if member.alive):
-            for member in self.members:
-                member.pause_s = {pause: elapsed + seconds for pause, elapsed in member.pause_s.items()}
-        if now - self._last_census >= _CENSUS_EVERY_S:
+        self._take_messages(timeout_s)
+        self._advance_clocks()
+        if time.monotonic() - self._last_census >= _CENSUS_EVERY_S:
             self.take_census()
 
     def take_census(self) -> None:
@@ -125,6 +109,34 @@ class Job:
             known = {process for process in member.descendants if process.alive and process.pid not in others}
             member.descendants = known.union(current)
         self._oom_kills.append(cgroup.count_oom_kills(os.getpid()))
+
+    def _take_messages(self, timeout_s: float) -> None:
+        """Return early for anyone but a helper: loader workers come and go too often to look after each."""
+        deadline, late_turns = time.monotonic() + timeout_s, 0
+        # All that has happened is known before any of it is judged.
+        while late_turns < _MOST_TURNS and (ready := self._selector.select(deadline - time.monotonic())):
+            for key, _ in ready:
+                self._dispatch(key)
+                if self.status_queries or (key.data and not key.data.is_helper):
+                    deadline = 0.0
+            late_turns += time.monotonic() >= deadline
+
+    def _advance_clocks(self) -> None:
+        now = time.monotonic()
+        # A long gap means that the sentinel was suspended, and most likely the job with it.
+        seconds, self._last_tick = min(now - self._last_tick, _LONGEST_TICK_S), now
+        for member in (*self.ranks.values(), *self.absentees.values()):
+            member.advance(seconds, paused=self.paused is not None)
+        for member in self.ranks.values():
+            if member.pidfd is None or member.channel is None:
+                self._check_alive(member)
+            if member.alive and member.channel is None and not member.state.leaving:
+                member.hung_up_s += seconds
+            if member.hung_up_s > _DYING_WITHIN_S:
+                raise GuardFailure(f"rank {member.state.rank} has closed its connection to the sentinel")
+        if not all(member.stopped for member in self.local if member.alive):
+            for member in self.members:
+                member.pause_s = {pause: elapsed + seconds for pause, elapsed in member.pause_s.items()}
 
     def _dispatch(self, key: selectors.SelectorKey) -> None:
         if key.fileobj is self._listener:
@@ -158,7 +170,7 @@ class Job:
 
     def _let_go(self, member: Member, problem: str) -> None:
         if problem and member.heartbeat is not None:
-            raise GuardFailure(problem)
+            raise GuardFailure(f"the guard's thread in rank {member.state.rank} failed with {problem}")
         if member.heartbeat is not None:  # it has moved on to another job
             self.ranks = {rank: other for rank, other in self.ranks.items() if other is not member}
 
@@ -168,7 +180,7 @@ class Job:
             member.ancestors = [state.parent_pid, *procfs.ancestors(state.parent_pid)]
             member.send(messages.Welcome(os.getpid()))
         if state.rank is not None and self.ranks.setdefault(state.rank, member) is not member:
-            member.send(messages.Dismiss("another job on this machine has the same rendezvous. This one is unguarded."))
+            member.send(messages.Dismiss(_SAME_RENDEZVOUS))
             return False
         if state.rank is not None and member.heartbeat is None:
             member.become_rank()

@@ -7,7 +7,7 @@ import socket
 import sys
 
 from lit_gpuguard.link.messages import Dismiss
-from lit_gpuguard.sentinel.job import Job
+from lit_gpuguard.sentinel.job import GuardFailure, Job
 from lit_gpuguard.sentinel.watch import Watch
 from lit_gpuguard.system import terminal
 
@@ -23,8 +23,10 @@ def main() -> None:
     job = Job(key, listener)
     try:
         Watch(job).run()
+    except GuardFailure as failure:
+        terminal.say(f"{failure}. Training goes on, unguarded.")
     except Exception as error:
-        terminal.say(f"the sentinel failed ({error!r}). Training goes on, unguarded.")
+        terminal.say(f"the sentinel failed ({error!r}). Training goes on, unguarded. PYTHONDEVMODE=1 shows where.")
         if sys.flags.dev_mode:
             sys.excepthook(*sys.exc_info())
     for member in job.members:

@@ -22,6 +22,8 @@ from lit_gpuguard.system.procfs import Identity
 NOBODY = Identity(0, -1)
 _SIGNAL_BY_EXCEPTION = {"KeyboardInterrupt": "SIGINT", "SIGTERMException": "SIGTERM"}
 _SIGNAL_FORGOTTEN_AFTER_S = 30.0
+_HEARTBEAT, _STACK_FILE, _SIGNAL_PIPE = range(3)
+"""The descriptors that come with an agent's first message."""
 
 
 class Member:
@@ -57,6 +59,10 @@ class Member:
     @property
     def alive(self) -> bool:
         return self.process != NOBODY and self._exit is None
+
+    @property
+    def is_helper(self) -> bool:
+        return self.state.rank is None and not self.state.launcher
 
     @property
     def exit(self) -> Exit | None:
@@ -96,7 +102,8 @@ class Member:
 
     def hear(self, message: object) -> None:
         if isinstance(message, State):
-            if message.failure and message.failure[:4] != (self.state.failure or ())[:4]:
+            known = self.state.failure
+            if message.failure and not (known and message.failure._replace(uncaught=known.uncaught) == known):
                 self._failed_at = time.monotonic()
             if message.call != self.state.call:
                 self.last_words = self._signal = None  # the script has gone on
@@ -114,7 +121,7 @@ class Member:
             self.owes_history -= 1
 
     def become_rank(self) -> None:
-        self.heartbeat = Heartbeat(self._fds[0])
+        self.heartbeat = Heartbeat(self._fds[_HEARTBEAT])
         self.pidfd = exits.open_pidfd(self.process.pid)
 
     def advance(self, seconds: float, paused: bool) -> None:
@@ -124,10 +131,10 @@ class Member:
         self.clocks.advance(seconds, paused, progress, step)
         if self.heartbeat:
             with contextlib.suppress(BlockingIOError):
-                if caught := {signal.SIGINT, signal.SIGTERM}.intersection(os.read(self._fds[2], 4096)):
+                if caught := {signal.SIGINT, signal.SIGTERM}.intersection(os.read(self._fds[_SIGNAL_PIPE], 4096)):
                     self._signal, self._signalled_at = signal.Signals(max(caught)).name, time.monotonic()
 
-    def notice_exit(self, ran_out_of_memory: Callable[[], bool] = bool) -> bool:
+    def notice_exit(self, ran_out_of_memory: Callable[[], bool] = lambda: False) -> bool:
         """Return whether the process has just been found dead."""
         if not self.alive or (found := exits.read_exit(self.process, self.pidfd)) is None:
             return False
@@ -149,7 +156,7 @@ class Member:
         return self.failure is not None and self.failure.type != "SystemExit"
 
     def stack_text(self) -> str:
-        return os.pread(self._fds[1], 1 << 20, 0).decode(errors="replace") if self._fds else ""
+        return os.pread(self._fds[_STACK_FILE], 1 << 20, 0).decode(errors="replace") if self._fds else ""
 
     def hang_up(self) -> None:
         if self.channel:

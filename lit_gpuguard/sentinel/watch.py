@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Hashable
 
 from lit_gpuguard.diagnosis import departures, policy
@@ -17,12 +16,15 @@ from lit_gpuguard.sentinel.exchange import Announcement
 from lit_gpuguard.sentinel.incident import Incident
 from lit_gpuguard.sentinel.job import Job
 from lit_gpuguard.sentinel.observer import Depth
+from lit_gpuguard.sentinel.stopwatch import Stopwatch
 from lit_gpuguard.sentinel.world import World
 
 _SETTLE_S = 1.0
 """After the first failure, the time for the other ranks to fail in the same way, or to get the same signal."""
 _HUB_WITHIN_S = 9.0
 _ORPHANS_WITHIN_S = 3.0
+_LAUNCHER_WITHIN_S = 5.0
+_WIND_DOWN_LOOK_EVERY_S = 1.0
 _CONFIRM_AFTER_S: dict[Hashable, float] = {"conflict": 0.4, "lost": 0.4, "cycle": 2.0}
 
 
@@ -31,9 +33,11 @@ class Watch:
         self._job = job
         self._world = World(job)
         self._incident: Incident | None = None
-        self._first_seen: dict[str, tuple[Hashable, float]] = {}
+        self._interrupt, self._failure, self._proof = Stopwatch(), Stopwatch(), Stopwatch()
+        self._orphans, self._lone_launcher, self._since_look = Stopwatch(), Stopwatch(), Stopwatch()
         self._notice_after_s = 0.0
         self._warned_at_s: float | None = None
+        """The length of this standstill when it got its verdict. It gets only one."""
         self._warned_of_failure = False
         self._condemned = False
         """A launcher is taking the job down, and that is no incident."""
@@ -45,13 +49,12 @@ class Watch:
         job.wait_until(lambda: job.plan is not None, 10.0)
         while job.plan is not None:
             self._look(job.plan)
-            if not job.running and "failure" not in self._first_seen:
+            if not job.running and not self._failure.is_running:
                 break
             job.listen()
         self._world.sign_off()
-        if self._is_judged or "interrupt" in self._first_seen:
+        if self._is_judged or self._interrupt.is_running:
             ending.end(job)
-            self._end_launcher()
 
     def _look(self, plan: Plan) -> None:
         if verdict := self._world.keep_in_touch():
@@ -63,8 +66,8 @@ class Watch:
         interrupted = self._is_judged or self._condemned or self._job.orphaned or policy.is_interrupted(evidence)
         failed = not interrupted and not self._warned_of_failure and policy.has_certainly_failed(evidence)
         is_meeting = self._world.is_meeting
-        interrupted_s = self._lasts("interrupt", interrupted)
-        failed_s = self._lasts("failure", failed and ("early" if is_meeting else "now"))
+        interrupted_s = self._interrupt.lasted(interrupted)
+        failed_s = self._failure.lasted(failed and (failed, is_meeting))  # starts again once the nodes have met
         if interrupted:
             self._wind_down(evidence, interrupted_s)
         elif is_meeting:
@@ -78,9 +81,10 @@ class Watch:
 
     def _settle(self, evidence: Evidence, failed_s: float, plan: Plan) -> None:
         all_going = all(departures.is_going(rank) for rank in evidence.ranks)
+        patience_s = _HUB_WITHIN_S if not self._world.decides else 0.0 if all_going else _SETTLE_S
         if all_going and policy.have_all_chosen_to_exit(evidence) and self._job.launcher is None:
             self._warned_of_failure = True
-        elif failed_s >= (_HUB_WITHIN_S if not self._world.decides else 0.0 if all_going else _SETTLE_S):
+        elif failed_s >= patience_s:
             evidence = self._world.sample(Depth.FULL)
             if not policy.is_interrupted(evidence):
                 self._warned_of_failure = True
@@ -108,7 +112,7 @@ class Watch:
 
     def _is_proved(self, waits: Waits) -> bool:
         proof = policy.proof_of_deadlock(waits)
-        proved_s = self._lasts("proof", proof)
+        proved_s = self._proof.lasted(proof)
         return proof is not None and proved_s >= _CONFIRM_AFTER_S[proof[0]] and not self._warned_of_failure
 
     def _expired_limit(self, evidence: Evidence, plan: Plan) -> str | None:
@@ -132,7 +136,7 @@ class Watch:
 
     def _carry_out(self, verdict: Announcement, culprits: list[int], plan: Plan) -> None:
         self._warned_of_failure |= policy.has_certainly_failed(self._world.glance())
-        self._first_seen.pop("failure", None)
+        self._failure.reset()
         self._is_judged |= verdict.ends_job
         self._current_incident(plan).carry_out(verdict, culprits)
 
@@ -144,15 +148,15 @@ class Watch:
         if not alive:
             self._end_launcher()
             return
-        if interrupted_s < 1.0 or self._lasts("look", True) < 1.0:
+        if min(interrupted_s, self._since_look.lasted(True)) < _WIND_DOWN_LOOK_EVERY_S:
             return
-        self._lasts("look", False)
+        self._since_look.reset()
         evidence = self._world.sample(Depth.BRIEF)
         silent_s = min(interrupted_s, *(member.clocks.silent_s for member in alive))
         orphaned = job.orphaned or any(rank.launched_others and not rank.alive for rank in evidence.ranks)
         stuck = policy.is_stuck_after_interrupt(evidence, Waits(evidence), silent_s)
         is_allowed = job.plan is not None and job.plan.settings.action == "end"
-        if is_allowed and (stuck or self._lasts("orphaned", orphaned) >= _ORPHANS_WITHIN_S):
+        if is_allowed and (stuck or self._orphans.lasted(orphaned) >= _ORPHANS_WITHIN_S):
             ending.wait_for_checkpoint(job)
             ending.end(job)
 
@@ -161,7 +165,7 @@ class Watch:
         if any(not member.state.leaving for member in holders) and not self._condemned and not self._is_judged:
             # A launcher is about to kill the job over a rank that failed after its Trainer call.
             evidence = self._world.sample(Depth.FULL)
-            is_news = "interrupt" not in self._first_seen and not self._warned_of_failure
+            is_news = not self._interrupt.is_running and not self._warned_of_failure
             if is_news and (policy.proof_of_deadlock(Waits(evidence)) or policy.has_certainly_failed(evidence)):
                 self._conclude(evidence, None, plan)
             self._condemned |= plan.settings.action == "end"
@@ -172,7 +176,8 @@ class Watch:
     def _end_launcher(self) -> None:
         """It can wait for ever for a result that a rank never sent."""
         launcher = self._job.launcher
-        if launcher and self._is_judged and not launcher.state.notebook and self._lasts("launcher", True) > 5.0:
+        may_end = self._is_judged and launcher is not None and not launcher.state.notebook
+        if launcher and self._lone_launcher.lasted(may_end) > _LAUNCHER_WITHIN_S:
             launcher.send(messages.Quit())
 
     def _answer_status_queries(self) -> None:
@@ -184,15 +189,6 @@ class Watch:
     def _current_incident(self, plan: Plan) -> Incident:
         self._incident = self._incident or Incident(self._job, plan)
         return self._incident
-
-    def _lasts(self, name: str, condition: Hashable) -> float:
-        """For how long the condition has had this same true value, whenever it was checked."""
-        if not condition:
-            self._first_seen.pop(name, None)
-            return 0.0
-        if self._first_seen.get(name, (None,))[0] != condition:
-            self._first_seen[name] = (condition, time.monotonic())
-        return time.monotonic() - self._first_seen[name][1]
 
 
 def _standstill_s(evidence: Evidence) -> float:

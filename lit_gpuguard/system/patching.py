@@ -22,7 +22,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return
     original = getattr(owner, name, None)
     if not callable(original):
-        say_once(f"{owner.__name__}.{name} is not as expected in this version, so that part of the guard is off.")
+        say_once(f"this version has no {owner.__name__}.{name}, so a part of the guard is off. Update lit_gpuguard.")
         return
 
     @functools.wraps(original)

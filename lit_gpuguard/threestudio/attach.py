@@ -61,9 +61,7 @@ def _start(config: Any) -> None:
     block.enabled &= not is_disabled()
     if not block.enabled:
         return
-    block.settings["report_dir"] = Settings.resolve(**block.settings).report_dir or os.path.abspath(
-        os.path.join(config.trial_dir, "gpuguard")
-    )
+    block.settings["report_dir"] = Settings.resolve(**block.settings).reporting_under(config.trial_dir).report_dir
     guard_jit()
     _watch_until_the_trainer(block)
     prebuild(*block.prebuild)
@@ -78,9 +76,8 @@ def _watch_until_the_trainer(block: Block) -> None:
         say(f"{marks.describe(leftovers)}. They may hold GPUs or locks: `gpuguard clean --yes` ends them.")
     chosen = Settings.resolve(**block.settings)
     plan = jobs.make_plan(Settings(action=chosen.action, report_dir=chosen.report_dir), 1, None)
-    life.begin_call(
-        jobs.new_job(), plan, int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0), joined=True
-    )
+    rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
+    life.begin_call(jobs.new_job(), plan, rank, joined=True)
     helpers.follow_children()
 
 
