@@ -136,6 +136,25 @@ def test_with_both_namespaces_imported_a_job_trains(lab, stock_weights):
     assert lab.weights() == stock_weights()
 
 
+def test_a_subclass_keeps_the_batch_hook_of_its_other_base():
+    from lightning.pytorch.strategies import DDPStrategy
+
+    from lit_gpuguard.lightning import SafeDDP
+
+    class Counting(DDPStrategy):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen = (batch, batch_idx)
+
+    strategy = type("Both", (SafeDDP, Counting), {})()
+    strategy.on_train_batch_start("points", 7)
+    assert strategy.seen == ("points", 7)
+
+
+def test_importing_needs_no_module_that_only_unix_has(lab):
+    code = "import sys; sys.modules.update(fcntl=None, pwd=None, resource=None); import lit_gpuguard; print('fine')"
+    assert lab.run(sys.executable, "-c", code).output == "fine\n"
+
+
 def test_elsewhere_than_linux_it_warns_and_is_stock(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.warns(UserWarning, match="Linux only"):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import mmap
 import os
 
-from lit_gpuguard.system.descriptors import anonymous_file
-
-_BEATS, _PULSES, _STEP = range(3)
-_HOOK = slice(24, 88)
+STAGES = ("", "training", "validation", "test", "predict")
+"""A beat gives its stage by its place here, since on cold caches a number is far cheaper to store than a name."""
+_BEATS, _PULSES, _STEP, _STAGE = range(4)
+_HOOK = slice(32, 96)
+_IN_NAMED_HOOK = -1
 
 
 class Heartbeat:
@@ -21,24 +21,27 @@ class Heartbeat:
         self._cells = memoryview(self._memory).cast("q")
 
     @classmethod
-    def create(cls) -> Heartbeat:
-        fd = anonymous_file("gpuguard-heartbeat")
+    def create(cls, fd: int) -> Heartbeat:
+        """In an empty file."""
         os.write(fd, bytes(_HOOK.stop))
         heartbeat = cls(fd)
         heartbeat._cells[_STEP] = -1
         return heartbeat
 
-    def beat(self, hook: str, step: int) -> None:
-        self._memory[_HOOK] = _pack(hook)
-        self._cells[_STEP] = step
-        self._cells[_BEATS] += 1
+    def beat(self, step: int, stage: int = 0) -> None:
+        cells = self._cells
+        cells[_STEP] = step
+        cells[_STAGE] = stage
+        cells[_BEATS] += 1
 
     def pulse(self, hook: str | None, step: int | None) -> None:
         """Progress between two beats: another collective, or another hook."""
         if step is not None:
             self._cells[_STEP] = step
         if hook is not None:
-            self._memory[_HOOK] = _pack(hook)
+            size = _HOOK.stop - _HOOK.start
+            self._memory[_HOOK] = hook.encode()[:size].ljust(size, b"\0")
+            self._cells[_STAGE] = _IN_NAMED_HOOK
         self._cells[_PULSES] += 1
 
     @property
@@ -51,10 +54,6 @@ class Heartbeat:
 
     @property
     def hook(self) -> str | None:
+        if (stage := self._cells[_STAGE]) != _IN_NAMED_HOOK:
+            return f"{STAGES[stage]}_step" if stage else None
         return self._memory[_HOOK].rstrip(b"\0").decode(errors="replace") or None
-
-
-@functools.lru_cache(maxsize=256)
-def _pack(hook: str) -> bytes:
-    size = _HOOK.stop - _HOOK.start
-    return hook.encode()[:size].ljust(size, b"\0")

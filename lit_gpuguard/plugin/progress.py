@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
+from dataclasses import dataclass
 from typing import Any
 
 from lit_gpuguard.diagnosis.evidence import Loop, Stack
 from lit_gpuguard.diagnosis.stacks import has_frame
+from lit_gpuguard.link.heartbeat import STAGES
 
 _KEPT_EPOCHS = 64
+_TRAINING = STAGES.index("training")
+
+
+@dataclass
+class _Pass:
+    """One epoch of training, as far as it has come."""
+
+    epoch: int = -1
+    last_index: int = -1
 
 
 class Progress:
@@ -20,8 +31,9 @@ class Progress:
         self._steps: Any = None
         self._epochs: Any = None
         self._first_epoch: int | None = None
-        self._train_batches: dict[int, int] = {}
-        self._passes: Counter[str] = Counter()
+        self._pass = _Pass()
+        self._train_passes: deque[_Pass] = deque(maxlen=_KEPT_EPOCHS)
+        self._evaluations: Counter[str] = Counter()
         self._stage = ""
         self._evaluation_batches = 0
 
@@ -30,7 +42,9 @@ class Progress:
 
     def attach(self, trainer: Any, heartbeat: Any) -> None:
         self.trainer, self._heartbeat = trainer, heartbeat
-        self._first_epoch, self._train_batches, self._passes, self._stage = None, {}, Counter(), ""
+        self._first_epoch, self._pass, self._stage = None, _Pass(), ""
+        self._train_passes.clear()
+        self._evaluations.clear()
 
     def detach(self) -> None:
         self.trainer = self._heartbeat = self._steps = None
@@ -49,19 +63,20 @@ class Progress:
     def train_batch(self, batch_index: int) -> None:
         if self._steps is None:
             return
-        self._heartbeat.beat("training_step", self._steps.completed)
-        self._train_batches[self._epochs.processed] = batch_index + 1
+        self._heartbeat.beat(self._steps.completed, _TRAINING)
+        if self._epochs.processed != self._pass.epoch:
+            self._pass = _Pass(self._epochs.processed)
+            self._train_passes.append(self._pass)
+        self._pass.last_index = batch_index
         self._stage = ""
-        if len(self._train_batches) > _KEPT_EPOCHS:
-            del self._train_batches[next(iter(self._train_batches))]
 
     def evaluation_start(self, stage: str) -> None:
-        self._passes[stage] += 1
+        self._evaluations[stage] += 1
         self._stage, self._evaluation_batches = stage, 0
 
     def evaluation_batch(self) -> None:
         if self.trainer is not None:
-            self._heartbeat.beat(f"{self._stage}_step", self.trainer.global_step)
+            self._heartbeat.beat(self.trainer.global_step, STAGES.index(self._stage))
             self._evaluation_batches += 1
 
     # The reporter thread calls these two, while training goes on.
@@ -72,7 +87,8 @@ class Progress:
         return getattr(module, "_current_fx_name", None), trainer.global_step
 
     def loops(self, stack: Stack) -> list[Loop]:
-        trainer, first_epoch, batches = self.trainer, self._first_epoch, dict(self._train_batches)
+        trainer, first_epoch = self.trainer, self._first_epoch
+        batches = {done.epoch: done.last_index + 1 for done in self._train_passes.copy()}
         found = []
         if trainer is not None and first_epoch is not None:
             now, counts = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress
@@ -86,5 +102,5 @@ class Progress:
         if stage := self._stage:
             is_inside = any(has_frame(stack, f"{loop}_loop.py", "run") for loop in ("evaluation", "prediction"))
             ended = not is_inside or has_frame(stack, "_loop.py", "on_run_end")
-            found.append(Loop(stage, self._passes[stage] - 1, self._evaluation_batches, ended))
+            found.append(Loop(stage, self._evaluations[stage] - 1, self._evaluation_batches, ended))
         return found

@@ -39,7 +39,7 @@ def joining(strategy: Any) -> Iterator[None]:
     yield
     if life.agent is not None:
         life.agent.update(joined=True)
-        life.agent.heartbeat.beat("", trainer.global_step)
+        life.agent.heartbeat.beat(trainer.global_step)
         life.note_device()
 
 

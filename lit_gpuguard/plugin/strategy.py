@@ -44,6 +44,11 @@ class SafeDDPLogic(_DDPStrategy):
 
     # The hooks are the strategy's own. One more callback would cost each step more than all of the guard does.
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Looked up once: on cold caches, super() costs more than the rest of the guard's step.
+        cls._inherited_batch_start = getattr(super(), "on_train_batch_start", None)
+
     def __init__(
         self,
         *,
@@ -93,7 +98,7 @@ class SafeDDPLogic(_DDPStrategy):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._progress.train_batch(batch_idx)
-        super().on_train_batch_start(batch, batch_idx)
+        self._inherited_batch_start(batch, batch_idx)
 
     def on_validation_start(self) -> None:
         self._progress.evaluation_start("validation")

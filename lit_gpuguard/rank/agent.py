@@ -19,6 +19,7 @@ from lit_gpuguard.link.marks import Mark
 from lit_gpuguard.link.messages import History, State
 from lit_gpuguard.rank import collectives, frames, native
 from lit_gpuguard.system import terminal
+from lit_gpuguard.system.descriptors import anonymous_file
 
 _PULSE_EVERY_S = 0.25
 _LONGEST_HOLD_S = 40.0
@@ -47,7 +48,7 @@ class Agent:
     def __init__(self, mark: Mark, channel: Channel, state: State, sentinel: subprocess.Popen[bytes] | None) -> None:
         self.mark = mark
         self.state = state
-        self.heartbeat = Heartbeat.create()
+        self.heartbeat = Heartbeat.create(anonymous_file("gpuguard-heartbeat"))
         self.native = native.NativeHooks()
         if not state.launcher:
             self.native.arm()
