@@ -2,28 +2,47 @@
 
 import itertools
 import json
+import math
 import statistics
 import sys
 import time
+from typing import Any
 
 import psutil
 from common import HERE, harness, new_lab, spread
 
 
-def paired_fits() -> None:
+def run_ranks(ranks: int, script: str, *arguments: object) -> dict[str, Any]:
     with new_lab() as lab:
-        job = lab.start(*harness.torchrun(2), HERE / "paired_fits.py")
-        harness.wait_for(lambda: job.status is not None, timeout_s=900)
+        job = lab.start(*harness.torchrun(ranks), HERE / script, *arguments)
+        while job.status is None:
+            time.sleep(1)  # a faster poll would compete with the ranks
         assert job.status == 0, job.output
-        found = json.loads(job.output.splitlines()[-1])
+        return json.loads(job.output.splitlines()[-1])
+
+
+def step_ratio(pairs: list[tuple[float, float]]) -> str:
+    """Of the total times, so that rare costs count too. The interval is that of the mean difference within a pair."""
+    stock_s = statistics.mean(stock for stock, _ in pairs)
+    ratios = [1 + (guarded - stock) / stock_s for stock, guarded in pairs]
+    ratio, margin = statistics.mean(ratios), 1.96 * statistics.stdev(ratios) / math.sqrt(len(pairs))
+    interval = f"95% interval {ratio - margin:.4f} to {ratio + margin:.4f}, {len(pairs)} pairs"
+    return f"{ratio:.4f} of stock's {1e3 * stock_s:.2f} ms ({interval})"
+
+
+def paired_fits() -> None:
+    found = run_ranks(2, "paired_fits.py")
     for name, (guarded_us, stock_us) in found["hook_us"].items():
         print(f"Cost per step, {name}: {guarded_us - stock_us:.1f} µs more than the stock hook's {stock_us:.1f} µs")
-    ratios = [guarded / stock for stock, guarded in found["step_s"]]
-    low, _, high = statistics.quantiles(ratios)
-    print(f"Stock step: {1e3 * statistics.median(stock for stock, _ in found['step_s']):.2f} ms")
-    quartiles = f"quartiles {low:.3f} and {high:.3f}, n={len(ratios)}"
-    print(f"Step time over stock's: median {statistics.median(ratios):.3f} ({quartiles})")
+    print(f"Step time in paired fits: {step_ratio(found['step_s'])}")
     print(f"Start of a fit, over stock's: {spread([guarded - stock for stock, guarded in found['start_s']], 's', 3)}")
+
+
+def paired_blocks() -> None:
+    for ranks, pairs, planted_us in ((1, 2000, 30), (1, 12000, 0), (2, 6000, 0)):
+        found = run_ranks(ranks, "paired_blocks.py", pairs, planted_us)
+        case = f"{ranks} on as many cores, {planted_us} µs planted"
+        print(f"Step time in paired blocks, {case}: {step_ratio(found['step_s'])}", flush=True)
 
 
 def first_import() -> None:
@@ -65,6 +84,6 @@ def sentinel_cpu() -> None:
 
 
 if __name__ == "__main__":
-    for measure in (paired_fits, first_import, sentinel_cpu, footprint):
+    for measure in (paired_fits, paired_blocks, first_import, sentinel_cpu, footprint):
         if measure.__name__ in (sys.argv[1:] or [measure.__name__]):
             measure()

@@ -1,0 +1,65 @@
+"""One long fit, in which the guard is on and off in turn for a few steps. Usage: PAIRS PLANTED_MICROSECONDS
+
+A machine's speed drifts within a fraction of a second, so short blocks resolve what whole fits cannot. Off means
+the stock hook, a blocked reporter thread and a stopped sentinel. A planted cost shows that the method can see one.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import time
+import types
+
+import lightning.pytorch as pl
+import torch
+from tiny import Tiny, fit
+
+from lit_gpuguard import SafeDDP
+from lit_gpuguard.rank import life
+
+PAIRS, PLANTED_S = int(sys.argv[1]), float(sys.argv[2]) / 1e6
+BLOCK, SWITCHING = 16, 4
+"""The steps of a block, and how many of them go to the switch and are not timed."""
+WARM_UP = 50
+"""In blocks."""
+rng = random.Random(0)
+IS_GUARDED = [True] * WARM_UP + [on for _ in range(PAIRS) for on in rng.sample([False, True], 2)] + [True]
+
+
+class Switching(Tiny):
+    is_guarded = True
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        if IS_GUARDED[len(self.times) // BLOCK] != self.is_guarded:
+            self.switch()
+        loss = super().training_step(batch)
+        busy_until = time.perf_counter() + (PLANTED_S if self.is_guarded else 0.0)
+        while time.perf_counter() < busy_until:
+            pass
+        return loss
+
+    def switch(self) -> None:
+        self.is_guarded = not self.is_guarded
+        strategy, agent = self.trainer.strategy, life.agent
+        if self.is_guarded:
+            del strategy.on_train_batch_start
+            agent._in_torch.release()
+        else:
+            strategy.on_train_batch_start = types.MethodType(pl.strategies.DDPStrategy.on_train_batch_start, strategy)
+            agent._in_torch.acquire()
+        if agent._sentinel:
+            agent._sentinel.send_signal(signal.SIGCONT if self.is_guarded else signal.SIGSTOP)
+
+
+if __name__ == "__main__":
+    # No core is spare, so the sentinel's time comes out of the ranks'.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(os.environ["WORLD_SIZE"])])
+    fit(model := Switching(), SafeDDP(), BLOCK * len(IS_GUARDED))
+    blocks = {False: [], True: []}
+    for index in range(WARM_UP, WARM_UP + 2 * PAIRS):
+        times = model.times[BLOCK * index + SWITCHING : BLOCK * (index + 1)]
+        blocks[IS_GUARDED[index]].append((times[-1] - times[0]) / (len(times) - 1))
+    if torch.distributed.get_rank() == 0:
+        print(json.dumps({"step_s": list(zip(blocks[False], blocks[True]))}))
