@@ -90,6 +90,37 @@ def test_a_stalled_transport_points_to_the_probe():
     assert "nccl='auto'" in diagnose(job(rank(0, GRADIENTS), rank(1, GRADIENTS))).advice[0]
 
 
+def issued_in_orders(backend, *orders):
+    """Each rank has one unfinished call in each group, issued in its order."""
+    calls = {
+        name: Collective(name, 5, "all_reduce", size_bytes=4, frames=(WAITING, ITEM._replace(line=line)))
+        for line, name in enumerate("ab", 1)
+    }
+    ranks = [
+        rank(number, at=ITEM, collectives=[calls[name] for name in order], issued={"a": 5, "b": 5})
+        for number, order in enumerate(orders)
+    ]
+    return Evidence(ranks, dict.fromkeys("ab", Group(tuple(range(len(orders))), backend, 1800.0)))
+
+
+@pytest.mark.parametrize(
+    ("backend", "orders", "cause", "culprits"),
+    [
+        ("nccl", ["ab", "ba", "ab"], "collective_mismatch", [1]),
+        ("nccl", ["ba", "ab", "ab", "ab"], "collective_mismatch", [0]),
+        ("nccl", ["ab", "ba"], "collective_mismatch", []),
+        ("nccl", ["ab", "ab", "ab"], "transport_stalled", []),
+        ("gloo", ["ab", "ba", "ab"], "transport_stalled", []),
+    ],
+)
+def test_groups_in_another_order_explain_a_timeout_and_prove_nothing(backend, orders, cause, culprits):
+    evidence = issued_in_orders(backend, *orders)
+    verdict = diagnose(evidence)
+    assert policy.proof_of_deadlock(Waits(evidence)) is None
+    assert (verdict.cause, verdict.culprit_ranks) == (cause, culprits)
+    assert not culprits or verdict.location.line == 2
+
+
 def waiting_for(seconds, **culprit):
     waiter = rank(0, SCALAR, GRADIENTS, quiet_s=seconds, waiting_s=seconds)
     return job(waiter, rank(1, SCALAR, at=PLANTED, **{"quiet_s": seconds} | culprit))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from lit_gpuguard.diagnosis import departures, stacks, stalls
 from lit_gpuguard.diagnosis.divergence import explain_conflict, explain_cycle, explain_shift
 from lit_gpuguard.diagnosis.evidence import Evidence, Rank
+from lit_gpuguard.diagnosis.ordering import explain_order
 from lit_gpuguard.diagnosis.uneven import find_uneven_inputs
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.waits import Waits
@@ -154,7 +155,7 @@ def _stall(evidence: Evidence, waits: Waits) -> Verdict:
         summary = f"The ranks wait in a collective, and the history of {name_ranks(roots)} is missing."
         return Verdict(Cause.UNKNOWN, [], summary, ["A rank that wrote no dump may have died first. Read its log."])
     if waits.in_flight:
-        return explain_shift(evidence) or stalls.explain_transport(waits.in_flight[0])
+        return explain_shift(evidence) or explain_order(waits) or stalls.explain_transport(waits.in_flight[0])
     outside = [rank for rank in alive if rank.in_call and rank.quiet_s and not departures.echoes(rank)]
     # With no history to tell, a rank that stands at a wait is more likely a victim than a rank that does not.
     if stuck := [rank for rank in outside if not stacks.at_blocking_call(rank.stack)]:
