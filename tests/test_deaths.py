@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import assert_verdict_is_last, torchrun, wait_for
+from harness import assert_verdict_is_last, free_port, torchrun, wait_for
 
 
 @pytest.mark.parametrize(
@@ -152,6 +152,38 @@ def test_preemption_of_a_running_job_signals_the_sentinel_too(lab):
     job.wait()
     lab.assert_nothing_left()
     assert not lab.reports() and "gpuguard: the sentinel" not in job.output, job.output
+
+
+def with_a_late_sentinel(lab, until):
+    """The sentinel does nothing before the job has printed this, as on a busy machine. It then hears all at once."""
+    code = f"""
+import glob, os, time
+if "sentinel.main" in open("/proc/self/cmdline").read():
+    while not any({until!r} in open(log).read() for log in glob.glob(os.environ["TEST_LAB"] + "/.job*.log")):
+        time.sleep(0.02)
+"""
+    return {"TEST_STARTUP_FILE": str(lab.script(code, "late.py"))}
+
+
+def test_a_fault_after_a_handled_ctrl_c_gets_its_verdict(lab):
+    planted = [["interrupt", "step", "all", 2], ["throw", "step", 1, 5]]
+    late = with_a_late_sentinel(lab, until="planted throw")
+    job = lab.train(torchrun(2), late, start="popen", ranks=2, story="interrupted", faults=planted)
+    lab.assert_verdict(job, "rank_exception", [1], "throw")
+
+
+def test_what_an_earlier_run_with_the_same_rendezvous_left_running_is_spared(lab):
+    port = free_port()
+    earlier = lab.train(torchrun(2, port=port), start="popen", ranks=2, faults=[["start_helpers", "step", 0, 1]])
+    assert earlier.wait().status == 0
+    wait_for(lambda: not lab.sentinels())
+    helpers = lab.processes()
+    late = with_a_late_sentinel(lab, until="closing signal SIGTERM")  # rank 1 has been reaped by then
+    later = lab.train(torchrun(2, port=port), late, start="popen", ranks=2, faults=[["kill", "step", 1, 3]])
+    assert later.wait().status != 0
+    wait_for(lambda: not lab.sentinels())
+    assert [report["verdict"]["culprit_ranks"] for report in lab.reports()] == [[1]]
+    assert len(helpers) == 2 and lab.processes() == helpers
 
 
 def test_helpers_do_not_survive_an_incident(lab):

@@ -110,6 +110,12 @@ def test_an_exception_that_every_rank_handles_before_training_again(lab, stock_w
     assert lab.weights() == stock_weights()
 
 
+def test_ctrl_c_that_the_script_handles_before_training_again(lab, stock_weights):
+    planted = [["interrupt", "step", "all", 2], ["nap", "step", 1, 5]]
+    lab.assert_healthy(lab.train(torchrun(2), start="popen", ranks=2, story="interrupted", faults=planted))
+    assert lab.weights() == stock_weights(ranks=2)
+
+
 def test_a_rank_that_has_done_its_part_destroys_the_group_and_exits(lab):
     lab.assert_healthy(lab.train(start="popen", faults=[["gather_and_destroy", "end", "all", None]]))
 

@@ -9,7 +9,7 @@ import sys
 
 import builds
 import pytest
-from harness import GPUGUARD, IMPATIENT, PROGRAMS, assert_verdict_is_last, line_of, torchrun, wait_for
+from harness import GPUGUARD, IMPATIENT, PROGRAMS, assert_verdict_is_last, free_port, line_of, torchrun, wait_for
 
 from lit_gpuguard.cli import status
 
@@ -59,6 +59,20 @@ def test_the_ranks_agree_on_auto(lab):
     lab.environment["TEST_STARTUP_FILE"] = str(lab.script(choosing))
     report = lab.assert_verdict(splat(lab, "fork", "throw", "--nccl=auto"), "rank_exception", [1])
     assert [rank["environment"]["NCCL_P2P_DISABLE"] for rank in report["ranks"]] == ["1", "1"]
+
+
+def test_a_program_that_goes_on_alone_after_a_failed_rendezvous(lab):
+    code = f"""
+import datetime, time, torch.distributed as dist
+try:
+    dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", datetime.timedelta(seconds=1), 2, rank=0)
+except RuntimeError:
+    print("alone")
+    time.sleep(9)
+"""
+    job = lab.start(*RUN, "--startup-timeout=6", "--hang-timeout=2", "--", sys.executable, "-c", code)
+    lab.assert_healthy(job)
+    assert "alone" in job.output
 
 
 def test_loading_cameras_is_no_hang(lab):

@@ -30,6 +30,22 @@ def test_the_sentinel_is_killed(lab, stock_weights):
     assert job.wait().status == 0 and lab.weights() == stock_weights() and job.output.count("Training goes on") == 1
 
 
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        ("close_the_guards_socket", "rank 1 has closed its connection"),
+        ("break_the_guards_thread", "rank 1 failed with ZeroDivisionError"),
+    ],
+)
+def test_the_guard_fails_inside_one_rank(lab, stock_weights, fault, warning):
+    planted = [[fault, "step", 1, 2], ["wait_for_file", "step", 1, 3]]
+    job = lab.train(faults=planted, constants={"sentinel.job._DYING_WITHIN_S": 1}).wait_for_output(warning)
+    wait_for(lambda: not lab.sentinels())
+    lab.script("", "go")
+    assert job.wait().status == 0 and lab.weights() == stock_weights() and not lab.reports()
+    assert job.output.count("Training goes on") == 1
+
+
 def test_the_report_folder_cannot_be_made(lab):
     lab.script("", "gpuguard")
     assert_printed(lab, job := lab.train(**STALL))

@@ -72,6 +72,7 @@ def begin_call(mark: Mark, plan: Plan, rank: int, joined: bool) -> Agent | None:
     if c10d := sys.modules.get("torch.distributed.distributed_c10d"):
         wrap(c10d, "destroy_process_group", _speak_before_destroying)
     agent.training_thread = threading.get_ident()
+    agent.native.forget_signals()  # the script has handled them, since it goes on
     agent.native.before_terminate(functools.partial(agent.send_last_words, full=True))
     agent.update(rank=rank, plan=plan, call=agent.state.call + 1, in_call=True, joined=joined)
     return agent

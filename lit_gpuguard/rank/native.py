@@ -41,6 +41,11 @@ class NativeHooks:
             libc.signal(EXIT_SIGNAL, libc._exit)
         _swap_wakeup_fd(expected=-1, new=self._signal_writer)
 
+    def forget_signals(self) -> None:
+        """Drop those that the sentinel has not read yet."""
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.signal_pipe, 1 << 16)
+
     def before_terminate(self, action: Callable[[], None]) -> None:
         """Run ``action`` when a C++ exception is about to abort the process, as gloo's does on a mismatch of sizes."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 import time
@@ -53,7 +52,7 @@ def belongings(job: Job) -> set[Identity]:
     found = {process for member in job.local for process in member.descendants}
     found |= {helper.process for member in job.local for helper in job.helpers_of(member)}
     # An earlier run with the same rendezvous had the same key, and may have left something running on purpose.
-    began = min((member.process.started for member in job.local), default=math.inf)
+    began = min(process.started for process in _known_processes(job))
     marked = marks.marked_processes().items()
     found |= {process for process, mark in marked if mark.key == job.key and process.started >= began}
     spared = {os.getpid(), *(m.process.pid for m in (*job.local, *job.members) if m.state.notebook or m in job.local)}
@@ -76,6 +75,11 @@ def end(job: Job, first: Container[int] = ()) -> None:
     _kill(job, belongings(job))
     _quit(job, leaders)
     _kill(job, belongings(job))
+
+
+def _known_processes(job: Job) -> list[Identity]:
+    """The sentinel and the ranks, without any that had gone before the sentinel could read its start time."""
+    return [Identity.of(os.getpid()), *(member.process for member in job.local if member.process.started >= 0)]
 
 
 def _quit(job: Job, members: list[Member]) -> None:

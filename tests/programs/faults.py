@@ -169,6 +169,25 @@ def claim_gpu(model):
     life.agent.update(device=f"cuda:{model.local_rank}", gpu_uuid=f"GPU-{model.local_rank}0ab")
 
 
+def close_the_guards_socket(model):
+    from lit_gpuguard.rank import life
+
+    life.agent._channel.hang_up()
+
+
+def break_the_guards_thread(model):
+    from lit_gpuguard.rank import life
+
+    life.agent.training.position = lambda: 1 / 0
+
+
+def interrupt(model):
+    if not os.path.exists(marker := f"interrupted{model.global_rank}"):
+        open(marker, "w").close()
+        dist.barrier()
+        signal.raise_signal(signal.SIGINT)
+
+
 # Healthy lookalikes
 
 

@@ -1,10 +1,12 @@
 """A tiny deterministic training. Its one argument is JSON with any of the options in ``DEFAULTS``."""
 
+import contextlib
 import datetime
 import hashlib
 import importlib
 import json
 import os
+import signal
 import sys
 import time
 import types
@@ -147,6 +149,11 @@ def main():
             trainer.fit(model)
         except StopAsyncIteration:
             reach("pruned", trainer.global_rank)
+        trainer, model = make_trainer(), Model()
+    if options.story == "interrupted":
+        with contextlib.suppress(SystemExit):  # Lightning's answer to Ctrl-C, since 2.4
+            trainer.fit(model)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         trainer, model = make_trainer(), Model()
     if options.story == "tune":
         pl.tuner.Tuner(trainer).lr_find(model, num_training=5, update_attr=False)
