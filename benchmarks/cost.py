@@ -1,6 +1,5 @@
 """What the guard costs a healthy run: per step, at start-up, and in memory."""
 
-import itertools
 import json
 import math
 import statistics
@@ -58,19 +57,30 @@ def first_import() -> None:
 
 def footprint() -> None:
     """Short epochs with validation and fresh loader workers, which is what could leak."""
-    planted = [["mark_progress", "step", 0, step] for step in (400, 4000)] + [["block", "step", 0, 4000]]
-    with new_lab() as lab:
-        job = lab.train(ranks=2, workers=1, faults=planted, trainer={"max_epochs": 1000})
-        readings = []
-        for step, times in zip((400, 4000), itertools.count(1)):
-            harness.wait_for(lambda times=times: job.output.count("planted mark_progress") == times, timeout_s=900)
-            rank = psutil.Process(int(job.output.split("planted mark_progress in ")[1].split()[0]))
-            (sentinel,) = lab.sentinels()
-            readings.append((time.monotonic(), sum(sentinel.cpu_times()[:4])))
-            sizes = (f"{p.memory_info().rss / 1e6:.1f} MB and {p.num_fds()} files" for p in (rank, sentinel))
-            print("Step {}: rank {}, sentinel {}".format(step, *sizes))
+    steps = (400, 4000)
+    planted = [*(["mark_progress", "step", 0, step] for step in steps), ["block", "step", 0, steps[-1]]]
+    for guard in (None, "SafeDDP"):
+        with new_lab() as lab:
+            job = lab.train(guard=guard, ranks=2, workers=1, faults=planted, trainer={"max_epochs": 1000})
+            readings = []
+            for times, step in enumerate(steps, 1):
+                while job.output.count("planted mark_progress") < times:
+                    assert job.status is None, job.output
+                    time.sleep(0.05)
+                rank = psutil.Process(int(job.output.split("planted mark_progress in ")[1].split()[0]))
+                sizes = [f"rank {size_of(rank)}", *(f"sentinel {size_of(process)}" for process in lab.sentinels())]
+                readings.append((time.monotonic(), sum(map(cpu_s, lab.sentinels()))))
+                print(f"{guard or 'Stock'}, step {step}: {', '.join(sizes)}", flush=True)
     (began, used_before), (ended, used) = readings
     print(f"Sentinel, with 2 new workers every 8 steps: {100 * (used - used_before) / (ended - began):.2f}% of a core")
+
+
+def size_of(process: psutil.Process) -> str:
+    return f"{process.memory_info().rss / 1e6:.1f} MB and {process.num_fds()} files"
+
+
+def cpu_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:4])
 
 
 def sentinel_cpu() -> None:
@@ -78,9 +88,9 @@ def sentinel_cpu() -> None:
         job = lab.train(ranks=2, faults=[["mark_progress", "step", 0, 100]], trainer={"max_epochs": 10**6})
         job.wait_for_output("planted")
         (sentinel,) = lab.sentinels()
-        before = sum(sentinel.cpu_times()[:4])
+        before = cpu_s(sentinel)
         time.sleep(30)
-        print(f"Sentinel over 30 s of training: {(sum(sentinel.cpu_times()[:4]) - before) / 0.3:.2f}% of a core")
+        print(f"Sentinel over 30 s of training: {(cpu_s(sentinel) - before) / 0.3:.2f}% of a core")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,9 @@ import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from common import new_lab, zygote
+from common import harness, new_lab, zygote
 from verdicts import DEATHS, PROVABLE, STALLS, is_right, options
 
 AT_ONCE = 5
@@ -25,6 +26,13 @@ HOGS = [
 ]
 
 
+def launch(seed: int) -> dict[str, Any]:
+    """Mostly forked ranks, since any others take seconds each to import torch."""
+    if seed % 10 == 0:
+        return {"start": "popen", "launcher": harness.torchrun(3)}
+    return {"start": "popen" if seed % 10 == 5 else "fork"}
+
+
 def healthy(seed: int) -> str | None:
     """Default settings. Each run has one thing that looks like a deadlock for some seconds."""
     rng = random.Random(seed)
@@ -32,7 +40,7 @@ def healthy(seed: int) -> str | None:
     rank = rng.randrange(3) if lookalike in ("doze", "nap_as_expected") else "all"
     planted = [["make_groups", "setup", "all", None], [lookalike, "step", rank, rng.randrange(8)]]
     with new_lab() as lab:
-        job = lab.train(faults=planted, workers=rng.randrange(2)).wait()
+        job = lab.train(faults=planted, workers=rng.randrange(2), **launch(seed)).wait()
         return None if job.status == 0 and not lab.reports() else job.output
 
 
@@ -41,7 +49,7 @@ def faults(seed: int) -> str | None:
     fault, point, cause = row = rng.choice(PROVABLE + DEATHS + STALLS)
     rank, settings = rng.randrange(3), {"hang_timeout": 6} if row in STALLS else {}
     with new_lab() as lab:
-        job = lab.train(settings=settings, **options(fault, point, rank, rng.randrange(1, 7))).wait()
+        job = lab.train(settings=settings, **options(fault, point, rank, rng.randrange(1, 7)), **launch(seed)).wait()
         lab.assert_nothing_left()
         return None if is_right(lab, fault, cause, rank) and job.status else f"{row} on rank {rank}\n{job.output}"
 
@@ -56,9 +64,11 @@ def main() -> None:
         except AssertionError as error:
             problem = str(error)
         with printing:
-            failed.extend([seed] * bool(problem))
+            if problem:
+                failed.append(seed)
             print(f"seed {seed}: {problem[-2500:] if problem else 'fine'}", file=sys.stderr, flush=True)
 
+    harness.PATIENCE_S = 300
     zygote()
     with new_lab() as contention, ThreadPoolExecutor(AT_ONCE) as pool:
         for hog in HOGS:

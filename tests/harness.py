@@ -27,8 +27,8 @@ IMPATIENT = {
 _FOREIGN = re.compile(r"_?GPUGUARD_|SLURM_|(TORCH_)?NCCL_|MASTER_|CUDA_VISIBLE|MAX_JOBS|(LOCAL_)?RANK$|PYTEST_")
 
 
-def wait_for(condition, what="a condition", timeout_s=PATIENCE_S):
-    deadline = time.monotonic() + timeout_s
+def wait_for(condition, what="a condition", timeout_s=None):
+    deadline = time.monotonic() + (timeout_s or PATIENCE_S)
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.02)
