@@ -68,7 +68,6 @@ def main() -> None:
                 failed.append(seed)
             print(f"seed {seed}: {problem[-2500:] if problem else 'fine'}", file=sys.stderr, flush=True)
 
-    harness.PATIENCE_S = 300
     zygote()
     with new_lab() as contention, ThreadPoolExecutor(AT_ONCE) as pool:
         for hog in HOGS:

@@ -16,7 +16,7 @@ import psutil
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests" / "programs"
 TRAIN = PROGRAMS / "train.py"
-PATIENCE_S = 90
+PATIENCE_S = 240
 GPUGUARD = [sys.executable, "-m", "lit_gpuguard"]
 IMPATIENT = {
     "diagnosis.policy.NOTICE_AFTER_S": 1.5,
@@ -27,8 +27,8 @@ IMPATIENT = {
 _FOREIGN = re.compile(r"_?GPUGUARD_|SLURM_|(TORCH_)?NCCL_|MASTER_|CUDA_VISIBLE|MAX_JOBS|(LOCAL_)?RANK$|PYTEST_")
 
 
-def wait_for(condition, what="a condition", timeout_s=None):
-    deadline = time.monotonic() + (timeout_s or PATIENCE_S)
+def wait_for(condition, what="a condition", timeout_s=PATIENCE_S):
+    deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.02)

@@ -75,7 +75,17 @@ def test_the_scripts_own_code_between_calls_and_after_the_others_have_exited(lab
     planted = [["nap", "after_fit", 0, None], ["nap", "end", 0, None]]
     job = lab.train(start="popen", story="all", faults=planted, settings=TIGHT)
     lab.assert_healthy(job)
-    assert lab.weights() == stock_weights() and job.output.count("gpuguard:") == 1
+    assert lab.weights() == stock_weights() and "gpuguard:" not in job.output.partition("planted")[2]
+
+
+def test_a_rank_that_works_on_after_the_main_process_has_exited(lab, stock_weights):
+    planted = [["nap", "fit_end", 1, None], ["wait_for_file", "end", 1, None]]
+    job = lab.train(start="popen", ranks=2, faults=planted).wait()
+    job.wait_for_output("planted wait_for_file")
+    assert len(lab.processes()) == 2  # rank 1 and the sentinel
+    lab.script("", "go")
+    lab.assert_healthy(job)
+    assert lab.weights() == stock_weights(ranks=2)
 
 
 @stock_is_too_old

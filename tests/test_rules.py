@@ -185,6 +185,21 @@ def test_after_an_interrupt_work_gets_more_time(facts, allowed_s):
     assert [policy.is_stuck_after_interrupt(evidence, Waits(evidence), allowed_s + d) for d in (-1, 0)] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("peer", "outside_s", "is_missed"),
+    [
+        ({}, 30, True),
+        ({"in_call": False}, 2, True),
+        ({"in_call": False}, 3, False),
+        ({"in_call": False, "waiting_s": 1}, 30, True),
+        ({"in_call": False, "leaving": True}, 0, False),
+    ],
+)
+def test_how_long_the_main_process_holds_its_exit(peer, outside_s, is_missed):
+    evidence = job(rank(0, in_call=False, leaving=True), rank(1, **peer))
+    assert policy.may_be_missed(evidence, outside_s) == is_missed
+
+
 def test_each_backend_of_a_mixed_group_has_its_own_numbers_and_a_remade_group_starts_empty():
     def entry(backend, seq, record):
         name = f"{backend}:all_reduce"

@@ -1,9 +1,10 @@
 """A rank that is alive and does not come."""
 
+import json
 import sys
 
 import pytest
-from harness import IMPATIENT, assert_verdict_is_last, line_of, torchrun, wait_for
+from harness import IMPATIENT, PROGRAMS, assert_verdict_is_last, line_of, torchrun, wait_for
 
 
 @pytest.mark.parametrize(
@@ -53,10 +54,13 @@ def test_a_blocked_loader_worker_gives_the_workers_line(lab):
 
 @pytest.mark.parametrize("launcher", ["popen", "torchrun"])
 def test_a_rank_that_never_reaches_the_rendezvous(lab, launcher):
-    planted = [["block", "script", 2, None]]
-    command = torchrun(3) if launcher == "torchrun" else ()
-    job = lab.train(command, start="popen", faults=planted, settings={"startup_timeout": 25 if not command else 12})
-    lab.assert_verdict(job, "rendezvous_incomplete", [2], "block")
+    """It blocks before its imports, so that the verdict does not depend on how long those take."""
+    blocking = "import os, sys, threading\nif os.environ.get('LOCAL_RANK') == '1':\n    threading.Event().wait()\n"
+    script = lab.script(f"{blocking}sys.path.append({str(PROGRAMS)!r})\nimport train\ntrain.main()")
+    options = json.dumps({"start": "popen", "ranks": 2, "settings": {"startup_timeout": 8}})
+    job = lab.start(*(torchrun(2) if launcher == "torchrun" else ()), script, options)
+    location = lab.assert_verdict(job, "rendezvous_incomplete", [1])["verdict"]["location"]
+    assert (location["file"], location["line"]) == (str(script), 3)
 
 
 def test_a_late_rank_is_not_held_to_the_other_timeouts(lab):

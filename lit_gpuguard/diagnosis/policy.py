@@ -19,6 +19,7 @@ ALL_IDLE_S = 1800.0
 CHECKPOINT_S = 300.0
 CUT_OFF_S = 60.0
 STUCK_AFTER_INTERRUPT_S = 5.0
+MISSED_WITHIN_S = 3.0
 _DEFAULT_GROUP_TIMEOUT_S = 1800.0
 
 
@@ -63,6 +64,15 @@ def is_stuck_after_interrupt(evidence: Evidence, waits: Waits, silent_s: float) 
 def have_all_chosen_to_exit(evidence: Evidence) -> bool:
     """``sys.exit(0)`` on every rank is a way to finish."""
     return all(str(rank.failure) == "SystemExit: 0" for rank in evidence.ranks)
+
+
+def may_be_missed(evidence: Evidence, outside_s: float) -> bool:
+    """Whether a peer may yet turn out to wait for a rank that is about to exit.
+
+    ``outside_s`` is the time since that rank began to exit, or a peer last left its Trainer call.
+    """
+    staying = [rank for rank in evidence.ranks if rank.pid and rank.call and not departures.is_going(rank)]
+    return any(rank.in_call or rank.waiting_s or outside_s < MISSED_WITHIN_S for rank in staying)
 
 
 def has_certainly_failed(evidence: Evidence) -> bool:

@@ -133,7 +133,8 @@ def leave() -> None:
     if not failed:
         agent.send_last_words(full=False)
     agent.update(leaving=True, in_call=in_call)
-    if state.rank is not None and (failed or in_call):
+    sets_jobs_status = agent.mark.main.pid == os.getpid() and state.plan is not None and state.plan.world_size > 1
+    if state.rank is not None and (failed or in_call or sets_jobs_status):
         agent.hold()
     agent.let_go_of_torch()
 

@@ -15,6 +15,7 @@ from lit_gpuguard.sentinel import ending
 from lit_gpuguard.sentinel.exchange import Announcement
 from lit_gpuguard.sentinel.incident import Incident
 from lit_gpuguard.sentinel.job import Job
+from lit_gpuguard.sentinel.member import Member
 from lit_gpuguard.sentinel.observer import Depth
 from lit_gpuguard.sentinel.stopwatch import Stopwatch
 from lit_gpuguard.sentinel.world import World
@@ -34,7 +35,8 @@ class Watch:
         self._world = World(job)
         self._incident: Incident | None = None
         self._interrupt, self._failure, self._proof = Stopwatch(), Stopwatch(), Stopwatch()
-        self._orphans, self._lone_launcher, self._since_look = Stopwatch(), Stopwatch(), Stopwatch()
+        self._orphans, self._lone_launcher, self._leader_leaving = Stopwatch(), Stopwatch(), Stopwatch()
+        self._since_look = Stopwatch()
         self._notice_after_s = 0.0
         self._warned_at_s: float | None = None
         """The length of this standstill when it got its verdict. It gets only one."""
@@ -77,7 +79,7 @@ class Watch:
         elif self._world.decides:
             self._watch_for_standstill(evidence, plan)
         if not failed:
-            self._release_holds(plan)
+            self._release_holds(evidence, plan)
 
     def _settle(self, evidence: Evidence, failed_s: float, plan: Plan) -> None:
         all_going = all(departures.is_going(rank) for rank in evidence.ranks)
@@ -160,7 +162,7 @@ class Watch:
             ending.wait_for_checkpoint(job)
             ending.end(job)
 
-    def _release_holds(self, plan: Plan) -> None:
+    def _release_holds(self, evidence: Evidence, plan: Plan) -> None:
         holders = [member for member in self._job.members if member.holding]
         if any(not member.state.leaving for member in holders) and not self._condemned and not self._is_judged:
             # A launcher is about to kill the job over a rank that failed after its Trainer call.
@@ -170,8 +172,17 @@ class Watch:
                 self._conclude(evidence, None, plan)
             self._condemned |= plan.settings.action == "end"
         for member in holders:
-            member.holding = False
-            member.send(messages.Go(self._is_judged))
+            if not self._must_stay(member, evidence):
+                member.holding = False
+                member.send(messages.Go(self._is_judged))
+
+    def _must_stay(self, member: Member, evidence: Evidence) -> bool:
+        """The status of the rank that launched the others is the job's. It must not be 0 while they wait for it."""
+        is_settled = self._interrupt.is_running or self._warned_of_failure or self._warned_at_s is not None
+        if is_settled or self._is_judged or not (member.state.leaving and self._job.has_launched_others(member)):
+            return False
+        in_calls = tuple(rank.in_call for rank in evidence.ranks)
+        return policy.may_be_missed(evidence, self._leader_leaving.lasted(in_calls))
 
     def _end_launcher(self) -> None:
         """It can wait for ever for a result that a rank never sent."""
