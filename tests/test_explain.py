@@ -45,6 +45,8 @@ def test_a_report_of_schema_1_opens_whole():
 def test_a_fresh_report_explains_to_itself(lab):
     report = lab.assert_verdict(lab.train(faults=[["throw", "step", 1, 3]]), "rank_exception", [1])
     assert json.loads(lab.run(*GPUGUARD, "explain", "gpuguard", "--json").output) == report
+    for path in (lab.folder, *lab.folder.glob("gpuguard/*/rank0.txt")):
+        assert explain(str(path)).to_json() == report
 
 
 @pytest.mark.parametrize(

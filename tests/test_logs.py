@@ -1,4 +1,4 @@
-"""``gpuguard explain`` on the logs of runs that had no guard."""
+"""``gpuguard explain`` on logs, most of them of runs that had no guard."""
 
 import gzip
 import io
@@ -13,9 +13,12 @@ import builds
 import pytest
 from conftest import TORCH, stock_is_too_old
 from harness import PROGRAMS, line_of, torchrun, wait_for
+from simulation import simulate
 
 from lit_gpuguard import InputError
-from lit_gpuguard.report import log_text, sources
+from lit_gpuguard.diagnosis.rules import diagnose
+from lit_gpuguard.report import log_text, sources, text
+from lit_gpuguard.report.model import Report
 
 VARIANTS = {
     "clean": str.encode,
@@ -60,6 +63,44 @@ def test_the_first_real_error_among_interleaved_ranks(lab, launcher):
     assert "DeviceGuard" in report.verdict.advice[0] and "illegal memory access" in report.quotes[0]
     for end in range(0, len(log), 13 if launcher == "fork" else 97):
         assert end < 2 or set(read(log[:end]).verdict.culprit_ranks) <= {1}, log[:end]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("block", "rank_stalled"), pytest.param("log_synced", "collective_mismatch", marks=pytest.mark.recorder)],
+)
+def test_the_guards_own_verdict_beats_the_launchers_words_on_its_exit_status(lab, fault, cause):
+    options = {"faults": [[fault, "step", 1, 3]], "settings": {"hang_timeout": 4}}
+    job = lab.train(torchrun(2), start="popen", ranks=2, **options)
+    live = lab.assert_verdict(job, cause, [1])["verdict"]
+    verdict = assert_reads_as(job.output, cause, [1], fault).verdict
+    assert verdict.advice == live["advice"] and "Dumps: gpuguard/" in verdict.details[0]
+
+
+def test_any_printed_verdict_reads_back():
+    for seed in range(150):
+        evidence, _ = simulate(seed, 3 + seed % 9, [None, "stall", "extra", "replace"][seed % 4], "nccl")
+        live = diagnose(evidence)
+        found = read(text.render(Report(live, evidence))).verdict
+        assert (found.cause, found.culprit_ranks, found.advice) == (live.cause, live.culprit_ranks, live.advice), seed
+        assert not live.culprit_ranks or found.location[:3] == live.location[:3], seed
+
+
+@pytest.mark.parametrize(
+    ("outcome", "later", "cause", "ranks"),
+    [
+        ("Ended 8 ranks.", "KeyError: 1", "rank_stalled", [2, 3, 4, 7]),
+        ("Nothing was ended.", "KeyError: 1", "rank_exception", [1]),
+        ("Nothing was ended.", "RuntimeError: Connection closed by peer", "rank_stalled", [2, 3, 4, 7]),
+    ],
+)
+def test_a_verdict_that_only_warned_yields_to_a_later_error(outcome, later, cause, ranks):
+    printed = f"gpuguard: stall. Ranks 2-4, 7 have made no progress.\n  Cause: rank_stalled.\n  {outcome}\n"
+    assert_reads_as(printed + raised(later), cause, ranks)
+
+
+def test_text_that_is_no_training_log_is_called_so():
+    assert "this is the run's log" in read("eggs\nmilk\n").verdict.advice[0]
 
 
 def test_multiprocessings_headers_give_the_rank(lab):

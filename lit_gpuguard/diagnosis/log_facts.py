@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lit_gpuguard.diagnosis.evidence import Exit, Failure, Frame
 from lit_gpuguard.diagnosis.signatures import CRASHES, is_echo
+from lit_gpuguard.diagnosis.verdict import Verdict
 
 
 class Stage(NamedTuple):
@@ -18,7 +19,7 @@ class Stage(NamedTuple):
 
 USUAL_MISMATCHES = "a collective that only some ranks call, uneven numbers of batches, or a stuck loader worker"
 STAGES = (
-    Stage("", "no stage of Lightning's", "a stale build lock, or a download"),
+    Stage("", "the start", "a stale build lock, or a download"),
     Stage("setting up pytorch plugin", "the build of an extension", "a stale build lock, unless a compiler still runs"),
     Stage("gpu available:", "the Trainer's creation", "a stale build lock, or a script that never calls fit"),
     Stage(
@@ -90,7 +91,17 @@ class Timeout(NamedTuple):
 
 
 @dataclass
+class PrintedVerdict:
+    """The guard's own, in the log of a guarded run."""
+
+    verdict: Verdict
+    rows: list[str] = field(default_factory=list)
+    ended_job: bool = True
+
+
+@dataclass
 class LogFacts:
+    printed: PrintedVerdict | None = None
     errors: list[LoggedError] = field(default_factory=list)
     death: Death | None = None
     timeouts: dict[int, Timeout] = field(default_factory=dict)

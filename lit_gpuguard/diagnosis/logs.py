@@ -1,4 +1,4 @@
-"""The verdict on a run that had no guard, from what its log shows."""
+"""The verdict on a run of which only the log is left."""
 
 from __future__ import annotations
 
@@ -25,6 +25,9 @@ def diagnose_log(facts: LogFacts) -> tuple[Verdict, Evidence, list[str]]:
     if facts.death and facts.death.is_local:
         facts.death = facts.death._replace(rank=facts.death.rank + min(facts.joined, default=0))
     verdict, quotes = _first_error(facts) or _death(facts) or _interrupt(facts) or _timeouts(facts) or _no_error(facts)
+    # After a mere warning the run may have gone on, and failed for another reason.
+    if (printed := facts.printed) and (printed.ended_job or verdict.cause is Cause.UNKNOWN):
+        return printed.verdict, Evidence([]), printed.rows
     if facts.ends_with_resource_tracker:
         verdict.details.append("The resource_tracker warning is not the cause. It follows whenever a job is killed.")
     failures = {
@@ -178,6 +181,10 @@ def _timed_out_calls(facts: LogFacts, echoes: list[LoggedError]) -> dict[int, Co
 
 def _no_error(facts: LogFacts) -> Found:
     stage = STAGES[facts.stage]
+    if not (facts.stage or facts.errors or facts.cancelled):
+        summary = "There is no error here, and no output of Lightning."
+        advice = ["Check that this is the run's log, and that it holds standard error too.", _RERUN]
+        return Verdict(Cause.UNKNOWN, [], summary, advice, details=[f"What stalls so early: {stage.usual_stall}."]), []
     details = [f"What commonly stalls there: {stage.usual_stall}."]
     if stage.name == "the rendezvous" and (missing := _missing(facts)):
         details.append(f"This log has no MEMBER line from {name_ranks(missing)}.")

@@ -9,6 +9,7 @@ from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Frame
 from lit_gpuguard.diagnosis.log_facts import CUT_OFF, STAGES, TRAINING, Death, LogFacts, LoggedError, Timeout
 from lit_gpuguard.diagnosis.signatures import is_echo, recognise
+from lit_gpuguard.report.log_verdict import VerdictReader
 
 _MOST_KEPT = 2048
 _DEEPEST = 200
@@ -22,7 +23,10 @@ _KEYWORDS = (
     *("lock", "egl", "opengl", "toolkit", "nccl warn", "duplicate gpu", "resource_tracker", "what()", "process-"),
     *("root cause", 'file "', "file_baton", "by peer", "segmentation", "already in use", "mismatch", "shared memory"),
     *("oom_kill", "oom-kill", "out of memory", "cancelled at", "failed to recv", "client socket"),
+    "gpuguard: ",
 )
+_OPENINGS = ('file "', "traceback", "root cause", "fatal python", "gpuguard: ")
+"""After these, the next lines matter whatever they hold."""
 _HAS_KEYWORD = re.compile("|".join(map(re.escape, _KEYWORDS)))
 _RANK_PREFIX = re.compile(r"\[(?:rank|default)(\d+)\]:", re.IGNORECASE)
 _LAUNCHER_PREFIX = re.compile(r"^\s*(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?\s)?(?:\s*(\d+): )?")
@@ -59,6 +63,7 @@ class _Stream:
 class Scanner:
     def __init__(self) -> None:
         self._facts = LogFacts()
+        self._verdicts = VerdictReader()
         self._streams: dict[int | None, _Stream] = {}
         self._root_cause: list[str] | None = None
         self._line = self._last_telling_line = 0
@@ -86,6 +91,7 @@ class Scanner:
                 # The log ends in the middle of this line, and the rest might have shown a peer's trouble.
                 is_open_ended = stacks.operation(tuple(last.frames)) != "unknown" and not recognise(last.message)
                 last.type = CUT_OFF if is_open_ended and not last.is_echo else last.type
+        self._facts.printed = self._verdicts.found
         return self._facts
 
     def _is_in_the_middle(self) -> bool:
@@ -98,7 +104,7 @@ class Scanner:
         self._line += 1
         if not (self._is_in_the_middle() or _HAS_KEYWORD.search(lowered) or "exception" in lowered):
             return
-        if 'file "' in lowered or "traceback" in lowered or "root cause" in lowered or "fatal python" in lowered:
+        if any(words in lowered for words in _OPENINGS):
             self._last_telling_line = self._line + _LONGEST_GAP_LINES
         prefix = _LAUNCHER_PREFIX.match(line)
         assert prefix is not None
@@ -106,6 +112,7 @@ class Scanner:
         parts = [(prefix[1], unmarked), *zip(marked[::2], marked[1::2])]
         for rank, text in parts:
             if text := text.strip()[:_LONGEST_KEPT_LINE]:
+                self._verdicts.feed(text)
                 self._read(int(rank) if rank else None, text)
 
     def _read(self, rank: int | None, text: str) -> None:

@@ -29,6 +29,8 @@ def explain(path: str) -> Report:
             return _read_folder(Path(path))
         if path.lower().endswith(".json"):
             return _read_report(Path(path))
+        if Path(path).match("rank*.txt") and Path(path).with_name(REPORT_FILE).exists():
+            return _read_folder(Path(path).parent)
         with open(path, "rb") as stream:
             return _read_log(stream, Path(path).stat().st_size)
     except (OSError, InputError) as error:
@@ -38,8 +40,9 @@ def explain(path: str) -> Report:
 
 def _read_folder(folder: Path) -> Report:
     """Of several incidents, the latest: their names begin with the time."""
-    if reports := list(folder.glob(REPORT_FILE)) or sorted(folder.glob(f"*/{REPORT_FILE}")):
-        return _read_report(reports[-1])
+    for inside in ("", "*/", "gpuguard/*/"):
+        if reports := sorted(folder.glob(inside + REPORT_FILE)):
+            return _read_report(reports[-1])
     if files := dumps.dump_files(folder):
         evidence = dumps.read_dumps(files)
         return Report(diagnose(evidence), evidence, source="dumps")
