@@ -38,7 +38,7 @@ def paired_fits() -> None:
 
 
 def paired_blocks() -> None:
-    for ranks, pairs, planted_us in ((1, 2000, 30), (1, 12000, 0), (2, 6000, 0)):
+    for ranks, pairs, planted_us in ((1, 1500, 30), (1, 8000, 0), (2, 5000, 0)):
         found = run_ranks(ranks, "paired_blocks.py", pairs, planted_us)
         case = f"{ranks} on as many cores, {planted_us} µs planted"
         print(f"Step time in paired blocks, {case}: {step_ratio(found['step_s'])}", flush=True)

@@ -30,6 +30,7 @@ _SECONDS_PER_UNIT = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
 }
+_YEAR_S = 365 * 24 * 3600
 _DURATION = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
 
 
@@ -97,6 +98,12 @@ def parse_duration(name: str, value: object, allow_zero: bool = False) -> float 
     return seconds
 
 
+def parse_group_timeout(value: object) -> timedelta | None:
+    """torch takes only a ``timedelta``, and has none for "no limit"."""
+    seconds = parse_duration("timeout", value)
+    return None if seconds is None else timedelta(seconds=min(seconds, _YEAR_S))
+
+
 def parse_choice(name: str, value: object, choices: Iterable[str]) -> str | None:
     if value is None:
         return None
@@ -119,9 +126,11 @@ def reject_unknown_keys(owner: str, keys: Iterable[str], valid: Iterable[str]) -
 
 def suggest(word: str, valid: Iterable[str]) -> str:
     options = sorted(valid)
-    (nearest,) = difflib.get_close_matches(word, options, n=1, cutoff=0)
-    listing = f" Valid: {', '.join(options)}." if len(options) <= 12 else ""
-    return f"Did you mean {nearest!r}?{listing}"
+    can_list = len(options) <= 12
+    # Beside the whole list, a far-fetched guess would only mislead.
+    nearest = difflib.get_close_matches(word, options, n=1, cutoff=0.5 if can_list else 0)
+    guesses = [f"Did you mean {name!r}?" for name in nearest]
+    return " ".join([*guesses, f"Valid: {', '.join(options)}."] if can_list else guesses)
 
 
 def _parse_folder(name: str, value: object) -> str | None:

@@ -97,6 +97,29 @@ def test_expect_slow_warns_if_torch_would_not_wait_that_long(lab):
     assert output.count("gpuguard:") == 1 and "expect_slow('2h') allows 2.0 h" in output and "30 min" in output
 
 
+@pytest.mark.parametrize(
+    ("given", "seconds"), [("2h", 7200), (600, 600), (timedelta(minutes=1), 60), ("off", 365 * 24 * 3600)]
+)
+def test_the_process_groups_timeout_is_a_duration_too(given, seconds):
+    assert lit_gpuguard.SafeDDP(timeout=given)._timeout == timedelta(seconds=seconds)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: lit_gpuguard.SafeDDP(timeout="soon"), "timeout='soon' is not a positive duration"),
+        (lambda: lit_gpuguard.SafeDDP(action="kill"), "is not valid. Valid: end, warn"),
+        (lambda: lit_gpuguard.HangWatchdog(nccl="auto"), "too late for nccl. Use SafeDDP"),
+        (lambda: lit_gpuguard.claim_gpus("2"), "a whole number"),
+        (lambda: lit_gpuguard.prebuild(["gsplat"]), "an argument of its own"),
+    ],
+    ids=range(5),
+)
+def test_a_mistake_is_told_with_its_remedy(call, message):
+    with pytest.raises(SettingError, match=message):
+        call()
+
+
 def test_a_top_level_class_cannot_be_subclassed():
     with pytest.raises(
         TypeError, match=r"lit_gpuguard\.lightning\.SafeDDP or lit_gpuguard\.pytorch_lightning\.SafeDDP"

@@ -32,6 +32,7 @@ def test_the_first_failure_is_the_verdict_and_the_last_word(lab, fault, rank, st
     if fault == "throw":
         assert "ValueError: the mesh has no faces" in report["verdict"]["summary"]
         assert "Traceback" in job.output and "Connection" not in job.output
+        assert "working" not in [entry["state"] for entry in report["ranks"]]
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("throw", "rank_exception"), ("kill", "rank_killed")])

@@ -49,7 +49,7 @@ def test_the_guard_fails_inside_one_rank(lab, stock_weights, fault, warning):
 def test_the_report_folder_cannot_be_made(lab):
     lab.script("", "gpuguard")
     assert_printed(lab, job := lab.train(**STALL))
-    assert "No dumps could be saved" in job.output
+    assert "No dumps could be saved" in job.output and "cannot be written" in job.output.partition("planted")[0]
 
 
 @pytest.mark.root

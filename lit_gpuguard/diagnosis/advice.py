@@ -48,7 +48,7 @@ _BY_CALLER = (
 )
 
 
-def advise_on_call(call: Collective, same_operation: bool) -> list[str]:
+def advise_on_call(call: Collective, same_operation: bool, is_to_blame: bool) -> list[str]:
     # What called the user's code says nothing: all of training_step runs inside DDP's forward.
     called_by_user = tuple(itertools.takewhile(lambda frame: not is_user_file(frame.file), call.frames))
     for (file_end, function), advice in _BY_CALLER:
@@ -60,4 +60,6 @@ def advise_on_call(call: Collective, same_operation: bool) -> list[str]:
         ]
     if same_operation and call.size_bytes is not None:
         return [f"{call.op} needs the same size and type on every rank. Pad to one size, or use all_gather_object."]
+    if not is_to_blame:
+        return ["Every rank must call the same collectives in the same order. One of these calls is extra or missing."]
     return [f"Every rank of the group must call {call.op}, in the same order. Move the call out of the rank check."]

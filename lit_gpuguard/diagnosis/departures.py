@@ -122,12 +122,12 @@ def explain_exit(leavers: list[Rank], evidence: Evidence) -> Verdict:
     status = first.exit.status if first.exit else first.failure.message if first.failure else None
     culprits = [rank.rank for rank in leavers]
     how = f" with status {status}" if status not in (None, "") else ""
-    when = "inside a Trainer call" if first.in_call or first.failure else "while the others still needed it"
+    when = "in the middle of the run" if first.in_call or first.failure else "while the others still needed it"
     return Verdict(
         Cause.RANK_EXITED,
         culprits,
         f"{ranks_do(culprits, 'exited')}{how} {when if first.joined else 'before the rendezvous'}.",
-        ["No rank may leave alone. To stop early, set trainer.should_stop on all ranks."],
+        ["No rank may leave alone. Stop all ranks together; in Lightning, set trainer.should_stop on each."],
         stacks.user_frame(first.failure.frames) if first.failure else None,
     )
 

@@ -77,10 +77,9 @@ def explain_sides(sides: list[Side], may_blame: bool = True) -> Verdict:
     details = [_describe(side) for side in sorted(sides, key=lambda side: side.ranks)[:6]]
     suspect = max(sides, key=lambda side: (side.suspicion, -len(side.ranks)))
     location = stacks.user_frame(suspect.call.frames) if suspect.suspicion else None
-    advice = advise_on_call(
-        suspect.call, same_operation=len({side.call.op for side in sides}) == 1 and not suspect.extra
-    )
     tied = others and (len(others[0].ranks), others[0].suspicion) == (len(norm.ranks), norm.suspicion)
+    same_operation = len({side.call.op for side in sides}) == 1 and not suspect.extra
+    advice = advise_on_call(suspect.call, same_operation, is_to_blame=may_blame and not tied)
     if tied or not may_blame:
         summary = "The ranks wait in different calls, and nothing shows which side is wrong."
         return Verdict(Cause.COLLECTIVE_MISMATCH, [], summary, advice, location, details)

@@ -14,6 +14,7 @@ from typing import Callable
 from lit_gpuguard.errors import BuildError
 from lit_gpuguard.jit import guard, lock, toolchain
 from lit_gpuguard.rank import slow
+from lit_gpuguard.settings import suggest
 from lit_gpuguard.system.files import user_cache
 
 
@@ -42,8 +43,8 @@ def _import(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        hint = "" if error.name in _KNOWN else f" A target is a module's name, or one of {', '.join(_KNOWN)}."
-        raise BuildError(f"Cannot build {name}: {error.name} is not installed for {sys.executable}.{hint}") from None
+        hint = "Install it there." if error.name in _KNOWN else f"{suggest(name, _KNOWN)} A module's name works too."
+        raise BuildError(f"Cannot build {name}: {error.name} is not installed for {sys.executable}. {hint}") from None
 
 
 def _build_nvdiffrast(gl: bool) -> None:

@@ -11,6 +11,7 @@ from lit_gpuguard.link.messages import Plan
 from lit_gpuguard.plugin.progress import Progress
 from lit_gpuguard.rank import helpers, jobs, life
 from lit_gpuguard.settings import Settings
+from lit_gpuguard.system.files import can_make_files_in
 from lit_gpuguard.system.patching import wrap
 from lit_gpuguard.system.terminal import say_once
 
@@ -51,8 +52,13 @@ def end(progress: Progress, error: BaseException | None = None) -> None:
 
 
 def greet(trainer: Any, plan: Plan) -> None:
-    if trainer.global_rank == 0 and life.agent is not None:
-        say_once(f"on. Reports go to {plan.settings.report_dir}/")
+    if trainer.global_rank != 0 or life.agent is None:
+        return
+    folder = plan.settings.report_dir or os.curdir
+    if can_make_files_in(folder):
+        say_once(f"on. Reports go to {folder}/")
+    else:
+        say_once(f"on, but {folder}/ cannot be written, so a verdict would only be printed. Set report_dir.")
 
 
 def _patch_lightning(trainer: Any) -> None:

@@ -89,7 +89,7 @@ def claim_gpus(count: int, wait: Duration = 0) -> list[str]:
         ClaimError: too few are free, or CUDA has started. The message says who holds what.
     """
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-        raise SettingError(f"claim_gpus needs a count of at least 1, and got {count!r}.")
+        raise SettingError(f"claim_gpus needs a whole number of at least 1, as in claim_gpus(2), and got {count!r}.")
     wait_s = parse_duration("wait", wait, allow_zero=True) or 0.0
     if is_disabled():
         return []
@@ -101,7 +101,10 @@ def claim_gpus(count: int, wait: Duration = 0) -> list[str]:
 def check_targets(targets: tuple[object, ...]) -> None:
     for target in targets:
         if not (callable(target) or (isinstance(target, str) and target.strip())):
-            raise SettingError(f"A build target is a library's name, a module's name or a function, not {target!r}.")
+            raise SettingError(
+                f"A build target is a library's name, a module's name or a function, not {target!r}. "
+                'Give each as an argument of its own, as in ("gsplat", "nerfacc").'
+            )
 
 
 @contextlib.contextmanager

@@ -8,7 +8,15 @@ from typing import Any, Optional
 
 from lit_gpuguard.plugin.functions import guard_jit
 from lit_gpuguard.plugin.progress import Progress
-from lit_gpuguard.settings import NAMES, Duration, Folder, Settings, is_disabled, reject_unknown_keys
+from lit_gpuguard.settings import (
+    NAMES,
+    Duration,
+    Folder,
+    Settings,
+    is_disabled,
+    parse_group_timeout,
+    reject_unknown_keys,
+)
 from lit_gpuguard.system.terminal import in_notebook
 
 REGISTERED: dict[str, dict[str, Any]] = {
@@ -32,7 +40,7 @@ class SafeDDPLogic(_DDPStrategy):
         action: ``"end"``, or ``"warn"`` to write the verdict and end nothing.
         report_dir: where reports go. The default is ``gpuguard/`` in the Trainer's root folder.
         nccl: an NCCL preset, or ``"auto"`` to choose one by probing the job's GPUs.
-        ddp_options: any option of ``DDPStrategy`` or ``DistributedDataParallel``.
+        ddp_options: any option of ``DDPStrategy`` or ``DistributedDataParallel``. ``timeout`` is any duration.
 
     Raises:
         SettingError: a value is bad, or an option is unknown.
@@ -74,6 +82,7 @@ class SafeDDPLogic(_DDPStrategy):
         if in_notebook():
             ddp_options.setdefault("start_method", "fork")
         super().__init__(**ddp_options)
+        self._timeout: Any = parse_group_timeout(self._timeout)
         guard_jit()
 
     def _configure_launcher(self) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Optional
 
+from lit_gpuguard.errors import SettingError
 from lit_gpuguard.plugin.functions import guard_jit
 from lit_gpuguard.plugin.progress import Progress
 from lit_gpuguard.plugin.strategy import SafeDDPLogic
-from lit_gpuguard.settings import Duration, Folder, Settings, is_disabled, reject_unknown_keys
+from lit_gpuguard.settings import NAMES, Duration, Folder, Settings, is_disabled, reject_unknown_keys
 from lit_gpuguard.system.terminal import say_once
 
 _SETTINGS = ("hang_timeout", "barrier_timeout", "action", "report_dir")
@@ -36,6 +37,8 @@ class HangWatchdogLogic:
         report_dir: Optional[Folder] = None,
         **unknown: object,
     ) -> None:
+        if misplaced := [name for name in unknown if name in NAMES]:
+            raise SettingError(f"HangWatchdog starts after the rendezvous, too late for {misplaced[0]}. Use SafeDDP.")
         reject_unknown_keys("HangWatchdog", unknown, _SETTINGS)
         self._guard_settings = Settings.resolve(
             hang_timeout=hang_timeout, barrier_timeout=barrier_timeout, action=action, report_dir=report_dir

@@ -20,7 +20,7 @@ def paused(label: str, timeout_s: float | None = None) -> Iterator[None]:
     if timeout_s and (allowed_s := collectives.shortest_timeout()) and timeout_s > allowed_s:
         say_once(
             f"expect_slow({label!r}) allows {duration(timeout_s)}, but torch ends any rank's wait for it after "
-            f"{duration(allowed_s)}. Raise that too: SafeDDP(timeout=timedelta(seconds={timeout_s:.0f}))."
+            f"{duration(allowed_s)}. Raise that too: SafeDDP(timeout={timeout_s:.0f})."
         )
     if life.agent is None and (mark := Mark.inherited()):
         life.enlist(mark, State())

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 _FORGETTING = 0.8
+_BARELY_S = 0.001
+"""For a rank that is idle or waits while the clocks stand still. Zero would mean that it works."""
 
 
 class Clocks:
@@ -39,9 +41,8 @@ class Clocks:
         """``worked`` is ``None`` if the last sample is too recent to tell."""
         if waiting != self._waiting:
             # Issuing a call is progress, so a wait is no older than the quiet.
-            self.waiting_s = self._since_sample_s if waiting else 0.0
+            self.waiting_s = max(self._since_sample_s, _BARELY_S) if waiting else 0.0
         if worked is not None:
-            # Never quite zero, which would mean working, even while the clocks stand still.
-            self.idle_s = 0.0 if worked else self.idle_s + max(self._since_sample_s, 0.001)
+            self.idle_s = 0.0 if worked else self.idle_s + max(self._since_sample_s, _BARELY_S)
             self._since_sample_s = 0.0
         self._waiting = waiting

@@ -34,5 +34,12 @@ def write_whole(path: Path, content: str) -> None:
             partial.unlink()
 
 
+def can_make_files_in(folder: str) -> bool:
+    """The folder need not exist yet."""
+    path = Path(folder).absolute()
+    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -5,14 +5,13 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 from lit_gpuguard.errors import SettingError
 from lit_gpuguard.plugin.functions import check_targets
 from lit_gpuguard.plugin.strategy import valid_options
 from lit_gpuguard.pytorch_lightning import SafeDDP
-from lit_gpuguard.settings import NAMES, OFF, Settings, parse_duration, parse_switch, reject_unknown_keys
+from lit_gpuguard.settings import NAMES, Settings, parse_group_timeout, parse_switch, reject_unknown_keys
 
 _OWN_KEYS = ("enabled", "prebuild")
 
@@ -38,8 +37,8 @@ def read_block(entries: object, system: Mapping[str, Any]) -> Block:
     options = {key: value for key, value in given.items() if key not in (*NAMES, *_OWN_KEYS)}
     if "find_unused_parameters" in options:
         options["find_unused_parameters"] = parse_switch("find_unused_parameters", options["find_unused_parameters"])
-    if seconds := parse_duration("timeout", options.get("timeout")):
-        options["timeout"] = timedelta(days=365) if seconds == OFF else timedelta(seconds=seconds)
+    if "timeout" in options:
+        options["timeout"] = parse_group_timeout(options["timeout"])
     enabled = parse_switch("enabled", given.get("enabled", True))
     return Block(enabled, settings, options, _targets(given.get("prebuild", True), system))
 
