@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from conftest import TORCH
 from harness import assert_verdict_is_last, free_port, torchrun, wait_for
 
 
@@ -32,6 +33,7 @@ def test_the_first_failure_is_the_verdict_and_the_last_word(lab, fault, rank, st
     if fault == "throw":
         assert "ValueError: the mesh has no faces" in report["verdict"]["summary"]
         assert "Traceback" in job.output and "Connection" not in job.output
+    if fault == "throw" and TORCH >= (2, 8):  # without a history, a wait in backward takes a second look to see
         assert "working" not in [entry["state"] for entry in report["ranks"]]
 
 

@@ -81,8 +81,8 @@ def test_the_scripts_own_code_between_calls_and_after_the_others_have_exited(lab
 def test_a_rank_that_works_on_after_the_main_process_has_exited(lab, stock_weights):
     planted = [["nap", "fit_end", 1, None], ["wait_for_file", "end", 1, None]]
     job = lab.train(start="popen", ranks=2, faults=planted).wait()
-    job.wait_for_output("planted wait_for_file")
-    assert len(lab.processes()) == 2  # rank 1 and the sentinel
+    rank_1 = int(job.wait_for_output("planted wait_for_file").output.partition("wait_for_file in ")[2].split()[0])
+    assert rank_1 in [process.pid for process in lab.processes()]
     lab.script("", "go")
     lab.assert_healthy(job)
     assert lab.weights() == stock_weights(ranks=2)

@@ -221,6 +221,13 @@ def test_without_numbers_different_calls_prove_nothing_while_a_member_can_still_
     assert policy.proof_of_deadlock(Waits(evidence)) and diagnose(evidence).culprit_ranks == [0]
 
 
+def test_with_no_history_a_rank_in_backward_is_blamed_only_for_want_of_another():
+    backward = Frame("/lib/python3.9/site-packages/torch/autograd/__init__.py", 200, "backward")
+    waiter = rank(2, at=backward, collectives=[Collective("0", 0, "backward", frames=(backward,))], idle_s=2.0)
+    assert diagnose(job(rank(0, at=PLANTED), rank(1, at=backward), waiter, backend="gloo")).culprit_ranks == [0]
+    assert diagnose(job(rank(0, at=backward), rank(1, at=backward), waiter, backend="gloo")).culprit_ranks == [0, 1]
+
+
 def test_off_means_no_limit():
     for evidence in (
         waiting_for(9999, idle_s=9999),

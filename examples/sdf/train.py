@@ -3,6 +3,7 @@
     python examples/sdf/train.py
 
 It writes ``outputs/views.png``, whose rows are the start, the result and the target, and ``outputs/mesh.obj``.
+On two CPU cores it takes about 35 s.
 """
 
 import argparse

@@ -151,7 +151,9 @@ def _stall(evidence: Evidence, waits: Waits) -> Verdict:
         return stalls.explain_stall(stopped, others_wait=bool(waits.held_by))
     if roots := waits.roots():
         if known := [waits.ranks[rank] for rank in roots if rank in waits.ranks]:
-            return stalls.explain_stall(known, others_wait=True)
+            # Old torch records nothing of a backward pass, so one that waits may look like one that computes.
+            surely = [rank for rank in known if not stacks.in_backward(rank.stack)]
+            return stalls.explain_stall(surely or known, others_wait=True)
         summary = f"The ranks wait in a collective, and the history of {name_ranks(roots)} is missing."
         return Verdict(Cause.UNKNOWN, [], summary, ["A rank that wrote no dump may have died first. Read its log."])
     if waits.in_flight:

@@ -16,11 +16,13 @@ def train(rank, fault):
     dist.init_process_group(os.environ.get("TEST_BACKEND", "gloo"), rank=rank, world_size=2)
     if rank == 0 and fault == "load_cameras":
         faults.compute(None)
+    # It outlives the group: torch 2.0 deadlocks if gloo's thread frees a tensor while the group is destroyed.
+    tensor = torch.zeros(10)
     for step in range(60 if fault == "steady" else 6):
         if rank == 1 and step == 3 and hasattr(faults, fault):
             getattr(faults, fault)(None)
         time.sleep(0.1 * (fault == "steady"))
-        dist.all_reduce(torch.ones(10))
+        dist.all_reduce(tensor)
     dist.destroy_process_group()
     if rank == 0 and fault == "steady":
         faults.nap(None)
