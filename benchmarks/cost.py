@@ -49,7 +49,7 @@ def first_import() -> None:
     """What a process pays once, and paired fits in one job cannot show."""
     code = (
         "import lightning.pytorch, time; began = time.perf_counter(); import lit_gpuguard; lit_gpuguard.SafeDDP();"
-        "import lit_gpuguard.plugin.launching, lit_gpuguard.plugin.rendezvous; print(time.perf_counter() - began)"
+        "import lit_gpuguard.frameworks.launch, lit_gpuguard.frameworks.rendezvous; print(time.perf_counter() - began)"
     )
     with new_lab() as lab:
         seconds = [float(lab.run(sys.executable, "-c", code).output.split()[-1]) for _ in range(3)]

@@ -18,7 +18,7 @@ from tiny import Tiny, fit
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from lit_gpuguard import SafeDDP
-from lit_gpuguard.plugin.schedule import Schedule
+from lit_gpuguard.frameworks.trainer.schedule import Schedule
 from lit_gpuguard.rank.session import session
 
 PAIRS, PLANTED_S = int(sys.argv[1]), float(sys.argv[2]) / 1e6

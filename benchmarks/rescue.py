@@ -19,8 +19,8 @@ import torch.distributed.checkpoint as dcp
 from tiny import QUIET, Tiny
 
 from lit_gpuguard import SafeDDP
-from lit_gpuguard.plugin.checkpoints import Checkpoints
-from lit_gpuguard.plugin.rescue.copying import Copying
+from lit_gpuguard.frameworks.trainer.checkpoints import Checkpoints
+from lit_gpuguard.frameworks.trainer.rescue.copying import Copying
 
 MEGABYTES, TENSORS, STEP_S = int(sys.argv[1]), 24, 0.1
 FIRST_COPIES, TIMED_COPIES = 2, 8 if MEGABYTES < 500 else 3

@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
-from lit_gpuguard.plugin import schedule
+from lit_gpuguard.frameworks.trainer import schedule
 from lit_gpuguard.rank.training import follow_optimizers
 from lit_gpuguard.system.patching import wrap
 

@@ -3,6 +3,8 @@
 Importing this package imports no torch, starts nothing and patches nothing.
 """
 
+from lit_gpuguard.api.functions import apply_nccl_preset, claim_gpus, expect_slow, guard_jit, prebuild
+from lit_gpuguard.api.namespaces import DeviceGuard, EvenSteps, HangWatchdog, JITPrebuild, SafeDDP
 from lit_gpuguard.errors import (
     BuildError,
     BuildLockError,
@@ -16,8 +18,6 @@ from lit_gpuguard.errors import (
     SettingError,
     SubclassError,
 )
-from lit_gpuguard.plugin.functions import apply_nccl_preset, claim_gpus, expect_slow, guard_jit, prebuild
-from lit_gpuguard.plugin.namespaces import DeviceGuard, EvenSteps, HangWatchdog, JITPrebuild, SafeDDP
 
 __version__ = "0.1.0"
 __all__ = [

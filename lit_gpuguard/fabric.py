@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from lit_gpuguard import upstream
-from lit_gpuguard.plugin.strategy import GuardedDDP
+from lit_gpuguard.api.strategy import GuardedDDP
 
 if "lightning_fabric" in sys.modules and "lightning.fabric" not in sys.modules:
     from lightning_fabric.strategies import DDPStrategy
@@ -16,7 +16,7 @@ else:
     from lightning.fabric.strategies import DDPStrategy  # type: ignore[assignment]
 
 if TYPE_CHECKING or sys.platform == "linux":
-    from lit_gpuguard.plugin import fabric_loop
+    from lit_gpuguard.frameworks import fabric
     from lit_gpuguard.rank.session import session
 
 __all__ = ["SafeDDP"]
@@ -37,11 +37,11 @@ class SafeDDP(GuardedDDP, DDPStrategy):
         upstream.CONFIGURE_LAUNCHER.of(super())()
         if self._is_guarded:
             launcher: Any = self.launcher  # it keeps its class, which Fabric tests for
-            launcher.launch = functools.partial(fabric_loop.launch, self)
+            launcher.launch = functools.partial(fabric.launch, self)
 
     def setup_environment(self) -> None:
         if self._is_guarded:
-            fabric_loop.begin_unless_launched(self)
+            fabric.begin_unless_launched(self)
         super().setup_environment()
 
     def setup_module(self, module: Any) -> Any:
@@ -52,9 +52,9 @@ class SafeDDP(GuardedDDP, DDPStrategy):
 
     def backward(self, tensor: Any, *args: Any, **kwargs: Any) -> None:
         loop = self._loop
-        if loop is None or loop.measuring is None:
+        if loop is None or loop.measurer is None:
             return super().backward(tensor, *args, **kwargs)
-        loop.measuring.timer.time_backward(super().backward, tensor, *args, **kwargs)
+        loop.measurer.timer.time_backward(super().backward, tensor, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         if loop := self._loop:
@@ -67,5 +67,5 @@ class SafeDDP(GuardedDDP, DDPStrategy):
             session.note_checkpoint(os.fspath(path), loop.step)
 
     @property
-    def _loop(self) -> fabric_loop.FabricLoop | None:
-        return fabric_loop.loop_of(self) if self._is_guarded else None
+    def _loop(self) -> fabric.FabricLoop | None:
+        return fabric.loop_of(self) if self._is_guarded else None

@@ -2,7 +2,7 @@
 
 import lightning.pytorch as pl
 
-from lit_gpuguard.plugin import device_guard, even_steps, jit_prebuild, strategy, watchdog
+from lit_gpuguard.api import device_guard, even_steps, jit_prebuild, strategy, watchdog
 
 __all__ = ["DeviceGuard", "EvenSteps", "HangWatchdog", "JITPrebuild", "SafeDDP"]
 

@@ -15,7 +15,9 @@ _FRAMEWORK = re.compile(
     _LIGHTNING
     + r"|/torch/((distributed|nn|autograd|utils|optim|cuda|multiprocessing|amp)/|_\w+[/.]|serialization\.py)"
     + r"|/torchmetrics/(metric\.py|utilities/)|/torchinductor_[^/]*/"
-    + r"|/lit_gpuguard/((rank|link|system|plugin|jit|gpu|rescue|cli|threestudio)/|(__main__|upstream|fabric)\.py)"
+    + r"|/lit_gpuguard/(api|frameworks|checks|recovery|launchers|rank|link|system|jit|gpu|cli)/"
+    + r"|/lit_gpuguard/(__main__|upstream|fabric|threestudio)\.py"
+    + r"|/lit_gpuguard/(plugin|rescue|threestudio)/"  # in the reports of 0.1 and 0.2
     + r"|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<(frozen |eval_with_key)"
 )
 _CALLBACK = re.compile(r"(?:lightning/pytorch|pytorch_lightning)/callbacks/(\w+)\.py$")

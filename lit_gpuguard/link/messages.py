@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
-from lit_gpuguard.diagnosis.checks.measurements import Measurements as Measurements
+from lit_gpuguard.checks.measurements import Measurements as Measurements
 from lit_gpuguard.diagnosis.evidence import Failure, Group, Pause, Thread
 from lit_gpuguard.diagnosis.evidence import History as History
 from lit_gpuguard.diagnosis.verdict import Attempt, Outcome, RestartDecision, Verdict

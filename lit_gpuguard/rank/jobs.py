@@ -10,8 +10,9 @@ import time
 from collections.abc import Sequence
 from datetime import timedelta
 
+from lit_gpuguard import launchers
 from lit_gpuguard.diagnosis.evidence import Group
-from lit_gpuguard.link import attempts, channel, journal
+from lit_gpuguard.link import channel, journal
 from lit_gpuguard.link.channel import Channel
 from lit_gpuguard.link.messages import JobSpec, StoreAddress
 from lit_gpuguard.link.ownership import VARIABLE, JobId
@@ -68,8 +69,8 @@ def make_spec(
         under_slurm="SLURM_PROCID" in os.environ and not under_torchrun,
         from_notebook=in_notebook(),
         wrapper=os.environ.get(WRAPPER_VARIABLE),
-        attempt=attempts.of_wrapper(),
-        under_threestudio="lit_gpuguard.threestudio.attach" in sys.modules,
+        attempt=launchers.of_wrapper(),
+        under_threestudio="lit_gpuguard.frameworks.threestudio.attach" in sys.modules,
     )
 
 

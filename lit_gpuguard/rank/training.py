@@ -1,4 +1,4 @@
-"""What the guard needs to know of the loop that a rank runs. ``plugin.progress`` provides it for a Trainer."""
+"""What the guard needs to know of the loop that a rank runs. Each of the ``frameworks`` provides it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from typing import Any, Callable
 
-from lit_gpuguard.diagnosis.checks.measurements import Measurements
+from lit_gpuguard.checks.measurements import Measurements
 from lit_gpuguard.diagnosis.evidence import Loop, Stack, TrainingRecord
 from lit_gpuguard.system import boundary
 

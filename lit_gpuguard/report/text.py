@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lit_gpuguard.checks.measurements import SilentFault
 from lit_gpuguard.diagnosis import departures, stacks, stalls
-from lit_gpuguard.diagnosis.checks.measurements import SilentFault
 from lit_gpuguard.diagnosis.evidence import Evidence, Frame, Process, Rank, Stack
 from lit_gpuguard.diagnosis.verdict import Cause, Outcome, RenderedVerdict
 from lit_gpuguard.diagnosis.wait_graph import WaitGraph

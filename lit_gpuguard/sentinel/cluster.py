@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from lit_gpuguard.checks.measurements import Measurements
 from lit_gpuguard.diagnosis import policy
-from lit_gpuguard.diagnosis.checks.measurements import Measurements
 from lit_gpuguard.diagnosis.evidence import Rank
 from lit_gpuguard.diagnosis.verdict import RenderedVerdict
 from lit_gpuguard.sentinel.processes import ProcessTable

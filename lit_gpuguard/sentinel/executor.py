@@ -5,15 +5,15 @@ from __future__ import annotations
 import sys
 from functools import singledispatchmethod
 
-from lit_gpuguard.diagnosis import retrying
-from lit_gpuguard.diagnosis.checks import Checks
-from lit_gpuguard.diagnosis.checks.measurements import SilentFault
+from lit_gpuguard.checks.comparison import Checks
+from lit_gpuguard.checks.measurements import SilentFault
 from lit_gpuguard.diagnosis.verdict import Outcome, RenderedVerdict
 from lit_gpuguard.link import channel, messages, ownership
 from lit_gpuguard.link.messages import JobSpec
+from lit_gpuguard.recovery import retry
 from lit_gpuguard.report import folder, schema, text
-from lit_gpuguard.sentinel import checking, kept_work, termination
-from lit_gpuguard.sentinel.alerting import Alerter
+from lit_gpuguard.sentinel import kept_work, silent_faults, termination
+from lit_gpuguard.sentinel.alerter import Alerter
 from lit_gpuguard.sentinel.cluster import ClusterLink
 from lit_gpuguard.sentinel.incidents import IncidentFolders
 from lit_gpuguard.sentinel.processes import ProcessTable
@@ -50,7 +50,7 @@ class Executor:
 
     def check(self) -> None:
         """Compare what the ranks have measured. A warning ends nothing, so the supervisor has no say in it."""
-        checking.run(self._checks, self._table, self._cluster, self._warn)
+        silent_faults.run(self._checks, self._table, self._cluster, self._warn)
 
     @property
     def _spec(self) -> JobSpec:
@@ -88,7 +88,7 @@ class Executor:
         report, place, saved = self._folders.save_report(action)
         restart = None
         if self._spec.attempt is not None and action.ends_job:
-            restart = retrying.decide(action.verdict, kept_work.find_step(self._table), self._spec.attempt)
+            restart = retry.decide(action.verdict, kept_work.find_step(self._table), self._spec.attempt)
         shown = self._shorten(text.render(report))
         self._own_verdict = RenderedVerdict(action.verdict, shown, self._shorten(saved), action.ends_job, restart)
         self._cluster.announce(self._own_verdict)

@@ -7,8 +7,8 @@ import shlex
 from pathlib import Path
 
 from lit_gpuguard.link.messages import Checkpoint
+from lit_gpuguard.recovery import RESCUE_FILE, archive, notes, slots
 from lit_gpuguard.report.model import KeptWork
-from lit_gpuguard.rescue import RESCUE_FILE, archive, notes, slots
 from lit_gpuguard.sentinel.processes import ProcessTable
 from lit_gpuguard.sentinel.tracked_process import TrackedProcess
 from lit_gpuguard.system import log

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Callable, NamedTuple, Optional, TypeVar
 
-from lit_gpuguard.diagnosis.checks.measurements import Measurements
+from lit_gpuguard.checks.measurements import Measurements
 from lit_gpuguard.diagnosis.evidence import Evidence
 from lit_gpuguard.diagnosis.verdict import RenderedVerdict
 from lit_gpuguard.link.messages import StoreAddress

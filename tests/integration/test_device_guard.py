@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lit_gpuguard import DeviceError
-from lit_gpuguard.plugin import device_guard
+from lit_gpuguard.api import device_guard
 from lit_gpuguard.rank.store_scope import StoreScope
 
 ELSEWHERE = torch.ones(1, device="meta")

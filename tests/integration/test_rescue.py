@@ -108,7 +108,7 @@ def test_a_healthy_run_keeps_its_weights_and_leaves_nothing(lab, device, constan
     ("options", "reason"),
     [
         ({"variant": "sharded"}, "the optimizer shards its state"),
-        ({"constants": {"rescue.slots._USABLE_SHARE_OF_FREE": 0}}, "MiB are spare"),
+        ({"constants": {"recovery.slots._USABLE_SHARE_OF_FREE": 0}}, "MiB are spare"),
     ],
 )
 def test_where_it_cannot_work_it_says_so_once_and_trains_on(lab, options, reason):

@@ -49,7 +49,7 @@ def kill_soon(model):
 
 
 def kill_in_next_copy(model):
-    from lit_gpuguard.plugin.rescue.serialising import Serialised
+    from lit_gpuguard.frameworks.trainer.rescue.serialising import Serialised
 
     def copy_half(serialised, files):
         for memory in list(files.values())[::2]:

@@ -9,7 +9,7 @@ import pytest
 from harness import ROOT
 
 from lit_gpuguard import BuildError
-from lit_gpuguard.plugin.progress import Progress
+from lit_gpuguard.frameworks.trainer.progress import Progress
 from lit_gpuguard.rank.inspector import Inspector
 from lit_gpuguard.system import boundary, log
 from lit_gpuguard.system.patching import wrap

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from lit_gpuguard.diagnosis.checks import Checks
-from lit_gpuguard.diagnosis.checks.measurements import Digest, Measurements, Reduction, StepTiming
+from lit_gpuguard.checks.comparison import Checks
+from lit_gpuguard.checks.measurements import Digest, Measurements, Reduction, StepTiming
 
 pytestmark = pytest.mark.oldest
 RANKS = 4

@@ -3,7 +3,7 @@
 import pytest
 
 from lit_gpuguard import LaunchError
-from lit_gpuguard.plugin import launch_checks
+from lit_gpuguard.frameworks import launch_checks
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert layer == "plugin" or not any("lightning" in path[0] for path in found)
 
 
-@pytest.mark.parametrize("module", ["plugin.autoguard", "rank.early", "sentinel.main", "cli"])
+@pytest.mark.parametrize("module", ["frameworks.plain", "rank.early", "sentinel.main", "cli"])
 def test_what_runs_before_torch_or_beside_it_does_not_import_it(module):
     subprocess.run(
         [sys.executable, "-c", f"import sys, lit_gpuguard.{module}; assert 'torch' not in sys.modules"], check=True

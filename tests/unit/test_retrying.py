@@ -3,8 +3,8 @@
 import pytest
 
 from lit_gpuguard.diagnosis.evidence import Frame
-from lit_gpuguard.diagnosis.retrying import decide
 from lit_gpuguard.diagnosis.verdict import Attempt, Cause, Verdict
+from lit_gpuguard.recovery.retry import decide
 
 pytestmark = pytest.mark.oldest
 

@@ -6,13 +6,13 @@ import argparse
 import os
 import signal
 
-from lit_gpuguard import apply_nccl_preset, claim_gpus
+from lit_gpuguard import apply_nccl_preset, claim_gpus, launchers
+from lit_gpuguard.cli.run.attempt import supervise
 from lit_gpuguard.cli.run.relay import Relay
-from lit_gpuguard.cli.run.supervising import supervise
 from lit_gpuguard.diagnosis.verdict import Attempt
 from lit_gpuguard.errors import SettingError
-from lit_gpuguard.link import attempts, journal
-from lit_gpuguard.rescue import notes
+from lit_gpuguard.link import journal
+from lit_gpuguard.recovery import notes
 from lit_gpuguard.settings import NAMES, NCCL_CHOICES, Settings, is_disabled
 from lit_gpuguard.system import log, terminal
 
@@ -75,7 +75,7 @@ def _run_until_done(command: list[str], restarts: int | None) -> int:
     attempt = Attempt(f"run {os.urandom(8).hex()}", restarts) if restarts else None
     with Relay() as relay:
         while True:
-            status, decision = supervise(command, attempts.as_environment(attempt) if attempt else {}, relay)
+            status, decision = supervise(command, launchers.as_environment(attempt) if attempt else {}, relay)
             if status == 0 or decision is None or relay.was_told_to_stop:
                 break
             terminal.say(decision.sentence)

@@ -26,7 +26,7 @@ class _AtFirstImportOfTorch:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "torch" and not self.started:
             self.started = True
-            _start("lit_gpuguard.plugin.autoguard")
+            _start("lit_gpuguard.frameworks.plain")
 
 
 def _run_the_hidden_sitecustomize() -> None:

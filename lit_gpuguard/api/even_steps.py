@@ -1,0 +1,42 @@
+"""``EvenSteps``, written once for both of Lightning's namespaces."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lit_gpuguard.settings import is_disabled
+
+
+class EvenStepsLogic:
+    """Has all ranks leave a loop together, as soon as one runs out of batches or sets ``trainer.should_stop``.
+
+    It covers training, validation and test, and says once how many batches were left over. Each step costs one small
+    collective. ``predict`` is left alone, since a batch that is left out there is a result that is lost.
+
+    Example::
+
+        Trainer(strategy=SafeDDP(), callbacks=[EvenSteps()])
+    """
+
+    def __init__(self) -> None:
+        self._is_on = not is_disabled()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._is_on and trainer.world_size > 1 and stage != "predict":
+            from lit_gpuguard.frameworks.trainer.lockstep import Lockstep
+
+            pl_module.allow_zero_length_dataloader_with_multiple_devices = True
+            Lockstep(trainer).begin()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end(trainer)
+
+    def _end(self, trainer: Any) -> None:
+        if self._is_on:
+            from lit_gpuguard.frameworks.trainer.lockstep import Lockstep
+
+            if Lockstep.running is not None and Lockstep.running.trainer is trainer:
+                Lockstep.running = None

@@ -1,0 +1,1 @@
+"""One adapter for each framework. Only these touch a framework's loops."""

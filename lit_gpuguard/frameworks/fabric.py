@@ -1,0 +1,111 @@
+"""Guarding Fabric. The call begins at the launch, and like a plain script's lasts as long as the process group."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from lit_gpuguard import upstream
+from lit_gpuguard.checks.measurements import BEFORE_TRAINING, Measurements
+from lit_gpuguard.checks.measurer import Measurer
+from lit_gpuguard.checks.step_timer import WARM_UP_STEPS
+from lit_gpuguard.frameworks.launch import Launch
+from lit_gpuguard.frameworks.trainer import calls
+from lit_gpuguard.link.messages import JobSpec
+from lit_gpuguard.link.ownership import JobId
+from lit_gpuguard.rank import collectives, groups, jobs, subprocesses
+from lit_gpuguard.rank.session import session
+from lit_gpuguard.rank.training import OwnLoop, find_is_compiling
+from lit_gpuguard.system import boundary
+from lit_gpuguard.system.boundary import contained
+from lit_gpuguard.system.terminal import say_once
+
+_is_compiling = find_is_compiling()
+
+
+class FabricLoop(OwnLoop):
+    """The checks go by the optimizers that Fabric has set up. Another one may be stepped on one rank alone."""
+
+    makes_group = True
+
+    def __init__(self, strategy: Any) -> None:
+        super().__init__()
+        self.strategy = strategy
+        self.measurer = None
+        if strategy.world_size > 1 and strategy._guard_settings.checks:
+            self.measurer = Measurer(strategy.global_rank, strategy.world_size, strategy.root_device)
+        self._model: Callable[[], Any] = lambda: None
+        self._shared_steps, self._next_digest, self._next_timing = 0, BEFORE_TRAINING, WARM_UP_STEPS
+
+    def take_measurements(self) -> Measurements | None:
+        return self.measurer.take() if self.measurer else None
+
+    @contained
+    def note_model(self, ddp: Any) -> None:
+        if self._model() is None:
+            self._model = weakref.ref(ddp)
+
+    @contained
+    def before_optimizer_step(self, optimizer: Any) -> None:
+        if self.measurer is None:
+            return
+        digests, timer, steps = self.measurer.digests, self.measurer.timer, self._shared_steps
+        self._shared_steps += 1
+        if steps == self._next_digest:
+            digests.take(self._model(), [optimizer], steps, self.step)
+            self._next_digest = digests.next_point(steps)
+        digests.collect()
+        if timer.step is not None:
+            self._next_timing = steps + timer.end()
+        if steps >= self._next_timing:
+            timer.begin(self.step)
+
+
+class _FabricLaunch(Launch):
+    def __init__(self, strategy: Any) -> None:
+        super().__init__(strategy, os.curdir)
+
+    def set_ranks(self) -> None:
+        upstream.FABRIC_SET_RANKS.of(self.strategy)()
+
+    @contextlib.contextmanager
+    def as_rank(self, job_id: JobId, spec: JobSpec) -> Iterator[None]:
+        _begin(self.strategy, job_id, spec)
+        yield
+
+
+def launch(strategy: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the launcher's own method."""
+    stock = functools.partial(type(strategy.launcher).launch, strategy.launcher)
+    return boundary.around(lambda *a, **k: _FabricLaunch(strategy).run(*a, **k), stock, function, *args, **kwargs)
+
+
+@contained
+def begin_unless_launched(strategy: Any) -> None:
+    """Under ``fabric run`` there is no ``launch``."""
+    if loop_of(strategy) is None:
+        collectives.turn_recorder_on()
+        spec = _FabricLaunch(strategy).make_spec()
+        _begin(strategy, jobs.shared_job(spec), spec)
+        calls.greet(strategy.global_rank, spec)
+
+
+def loop_of(strategy: Any) -> FabricLoop | None:
+    if _is_compiling():  # the timer's state would have a compiled step compiled again and again
+        return None
+    loop = session.training
+    return loop if isinstance(loop, FabricLoop) and loop.strategy is strategy else None
+
+
+@contained
+def _begin(strategy: Any, job_id: JobId, spec: JobSpec) -> None:
+    if strategy.global_rank == 0 and spec.settings.rescue:
+        say_once("rescue is off: only a Trainer knows what the training state is. Save it with fabric.save.")
+    spec = spec._replace(under_fabric=True)
+    session.begin_call(job_id, spec, strategy.global_rank, bool(groups.names()), FabricLoop(strategy))
+    subprocesses.follow_children()
+    calls.patch_child_observer(type(strategy.launcher).__module__.partition(".strategies")[0])

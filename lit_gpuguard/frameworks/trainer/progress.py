@@ -1,0 +1,222 @@
+"""A Trainer's progress: a heartbeat for each batch, and the batch counts that show uneven inputs."""
+
+from __future__ import annotations
+
+import itertools
+import traceback
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from lit_gpuguard import upstream
+from lit_gpuguard.checks.measurements import Measurements
+from lit_gpuguard.diagnosis import stacks
+from lit_gpuguard.diagnosis.evidence import Frame, Loop, Stack, TrainingRecord
+from lit_gpuguard.link.heartbeat import STAGES
+from lit_gpuguard.rank.training import KEPT_STEPS_WITHOUT_GRADIENTS, Training, has_gradients
+from lit_gpuguard.system import boundary, log
+from lit_gpuguard.system.files import source_line
+
+if TYPE_CHECKING:
+    from lit_gpuguard.frameworks.trainer.following import Following
+
+_KEPT_EPOCHS = 64
+_KEPT_EVALUATIONS = 4
+_numbers = itertools.count()
+_TRAINING = STAGES.index("training")
+
+
+@dataclass
+class _Pass:
+    """One epoch of training, as far as it has come."""
+
+    epoch: int = -1
+    last_index: int = -1
+    cut_at: Frame | None = None
+
+
+class _PublicCounter:
+    """Stands in for one of ``upstream.find_step_counters`` where Lightning has moved those. It is slower."""
+
+    def __init__(self, trainer: Any, name: str) -> None:
+        self._trainer, self._name = trainer, name
+
+    @property
+    def completed(self) -> int:
+        return getattr(self._trainer, self._name)
+
+
+class Progress(Training):
+    """A Trainer's loops. Its methods for batches run in every step.
+
+    It does nothing outside a guarded Trainer call.
+    """
+
+    is_framework = makes_group = True
+
+    def __init__(self, number: int | None = None) -> None:
+        self.number = next(_numbers) if number is None else number
+        """With ``calls``, it tells a script's Trainer calls apart, and is the same in each rank and after a restart."""
+        self.calls = 0
+        self.trainer: Any = None
+        self.following: Following | None = None
+        self._heartbeat: Any = None
+        self._steps: Any = None
+        self._epochs: Any = None
+        self._first_epoch: int | None = None
+        self._pass = _Pass()
+        self._earlier_passes: deque[_Pass] = deque(maxlen=_KEPT_EPOCHS)
+        self._evaluations: Counter[str] = Counter()
+        self._earlier_evaluations: deque[Loop] = deque(maxlen=_KEPT_EVALUATIONS)
+        self._stage = ""
+        self._evaluation_batches = 0
+        self._evaluation_cut_at: Frame | None = None
+        self._samples: int | None = None
+        self._steps_without_gradients: deque[int] = deque(maxlen=KEPT_STEPS_WITHOUT_GRADIENTS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, (self.number,), {"calls": self.calls}
+
+    def attach(self, trainer: Any, heartbeat: Any) -> None:
+        self._first_epoch, self._pass, self._stage = None, _Pass(), ""
+        for past in (self._earlier_passes, self._evaluations, self._earlier_evaluations, self._steps_without_gradients):
+            past.clear()
+        self.trainer, self._heartbeat = trainer, heartbeat
+
+    def detach(self) -> None:
+        following = self.following
+        self.trainer = self.following = self._heartbeat = self._steps = self._epochs = None
+        if following is not None:
+            following.end()
+
+    @boundary.contained
+    def train_start(self) -> None:
+        if self.trainer is None:
+            return
+        self._first_epoch = self.trainer.current_epoch
+        self._steps = _PublicCounter(self.trainer, "global_step")
+        self._epochs = _PublicCounter(self.trainer, "current_epoch")
+        with log.ignoring(AttributeError):
+            self._steps, self._epochs = upstream.find_step_counters(self.trainer)
+        self._samples = _count_shared_samples(getattr(self.trainer, "train_dataloader", None))
+
+    def train_batch(self, batch_index: int) -> None:
+        if self._steps is None:
+            return
+        try:  # a decorator would double the cost of a step
+            self._heartbeat.record_step(self._steps.completed, _TRAINING)
+            if self._epochs.completed != self._pass.epoch:
+                self._earlier_passes.append(self._pass)
+                self._pass = _Pass(self._epochs.completed)
+        except Exception as error:
+            self._steps = None
+            boundary.absorb(error)
+        self._pass.last_index = batch_index
+        if self._stage:
+            self._leave_evaluation()
+
+    @boundary.contained
+    def evaluation_start(self, stage: str) -> None:
+        if self._stage:
+            self._leave_evaluation()
+        self._evaluations[stage] += 1
+        self._stage, self._evaluation_batches, self._evaluation_cut_at = stage, 0, None
+
+    @boundary.contained
+    def evaluation_batch(self) -> None:
+        if self.trainer is not None:
+            self._heartbeat.record_step(self.trainer.global_step, STAGES.index(self._stage))
+            self._evaluation_batches += 1
+
+    def note_optimizer_step(self, optimizer: Any) -> None:
+        if not has_gradients(optimizer) and self._steps is not None:
+            self._steps_without_gradients.append(self._steps.completed)
+
+    @boundary.contained
+    def note_stop(self, stop: StopIteration) -> None:
+        """Remember the user's line, if that and not the end of the data has stopped a loop."""
+        raised = [(frame.f_code, line) for frame, line in traceback.walk_tb(stop.__traceback__)]
+        own = [Frame(code.co_filename, line, code.co_name) for code, line in raised]
+        line = next((frame for frame in reversed(own) if stacks.is_user_file(frame.file)), None)
+        if line is None or any(frame.function == "__next__" and stacks.is_user_file(frame.file) for frame in own):
+            return
+        line = line._replace(code=source_line(line.file, line.line))
+        if self._stage and self.trainer is not None and not self.trainer.training:
+            self._evaluation_cut_at = line
+        else:
+            self._pass.cut_at = line
+
+    def take_measurements(self) -> Measurements | None:
+        following = self.following
+        return following.measurer.take() if following and following.measurer else None
+
+    def record(self, stack: Stack) -> TrainingRecord | None:
+        following = self.following
+        record = following.record(stack) if following else TrainingRecord()
+        return record._replace(steps_without_gradients=tuple(self._steps_without_gradients.copy()))
+
+    def position(self) -> tuple[str | None, int | None]:
+        trainer = self.trainer
+        if trainer is None or trainer.lightning_module is None:
+            return None, None
+        return upstream.CURRENT_HOOK.find(trainer.lightning_module), trainer.global_step
+
+    def loops(self, stack: Stack) -> list[Loop]:
+        """The one that the rank is in comes last."""
+        found = [*self._earlier_evaluations.copy(), *self._training_loops(stack)]
+        if self._stage:
+            found.append(self._evaluation(self._has_left_evaluation(stack)))
+        return found
+
+    def _has_left_evaluation(self, stack: Stack) -> bool:
+        if stacks.runs(stack, upstream.LOADER_END):  # after each loader, and so also after the last
+            fetcher = upstream.LOOPS_FETCHER.find(upstream.ACTIVE_LOOP.find(self.trainer))
+            return getattr(fetcher, "done", False)
+        is_inside = stacks.runs(stack, upstream.EVALUATION_LOOP, upstream.PREDICTION_LOOP)
+        return not is_inside or stacks.runs(stack, upstream.LOOP_END)
+
+    def _evaluation(self, has_ended: bool) -> Loop:
+        number = self._evaluations[self._stage] - 1
+        return Loop(self._stage, number, self._evaluation_batches, has_ended, cut_at=self._evaluation_cut_at)
+
+    def _leave_evaluation(self) -> None:
+        """Keep its count. A rank that has left too early can pair some more calls before anything hangs."""
+        self._earlier_evaluations.append(self._evaluation(has_ended=True))
+        self._stage = ""
+
+    def _training_loops(self, stack: Stack) -> list[Loop]:
+        trainer, first_epoch = self.trainer, self._first_epoch
+        if trainer is None or first_epoch is None:
+            return []
+        passes = (*self._earlier_passes.copy(), self._pass)
+        batches = {done.epoch: done.last_index + 1 for done in passes if done.epoch >= 0}
+        now, counts = trainer.current_epoch, upstream.find_batch_counter(trainer)
+        is_stopping = _is_true(trainer.should_stop)
+        is_between_batches = counts.current.completed >= counts.current.ready
+        was_last = is_between_batches and (bool(counts.is_last_batch) or is_stopping)
+        is_inside = stacks.runs(stack, upstream.TRAINING_LOOP)
+        last_epoch = now if is_inside else max(batches, default=now)
+        cuts, has_ended = {done.epoch: done.cut_at for done in passes}, was_last or not is_inside
+        return [
+            Loop(
+                "train",
+                epoch,
+                batches.get(epoch, 0),
+                epoch < now or has_ended,
+                is_stopping,
+                cuts.get(epoch),
+                self._samples,
+            )
+            for epoch in range(max(first_epoch, now - _KEPT_EPOCHS + 1), last_epoch + 1)
+        ]
+
+
+def _count_shared_samples(loader: Any) -> int | None:
+    sampler = getattr(loader, "sampler", None)
+    is_shared = type(sampler).__name__ in ("DistributedSampler", "DistributedSamplerWrapper")
+    return len(sampler.dataset) if sampler is not None and is_shared else None
+
+
+def _is_true(flag: Any) -> bool:
+    """Read a flag that the user may have set to a tensor. One on a GPU counts as false, since reading it can hang."""
+    return not getattr(flag, "is_cuda", False) and bool(flag)
