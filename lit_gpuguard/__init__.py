@@ -14,12 +14,13 @@ from lit_gpuguard.errors import (
     InputError,
     LaunchError,
     PresetError,
+    ResumeError,
     RunEndedError,
     SettingError,
     SubclassError,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "BuildError",
     "BuildLockError",
@@ -33,6 +34,7 @@ __all__ = [
     "JITPrebuild",
     "LaunchError",
     "PresetError",
+    "ResumeError",
     "RunEndedError",
     "SafeDDP",
     "SettingError",

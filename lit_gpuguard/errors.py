@@ -45,6 +45,10 @@ class ExitingRunEndedError(RunEndedError, SystemExit):
 ExitingRunEndedError.__name__ = RunEndedError.__name__  # sweeps log the name
 
 
+class ResumeError(GPUGuardError, RuntimeError):
+    """A restarted fit has no state that it can trust, and to begin again could destroy its checkpoints."""
+
+
 class LaunchError(GPUGuardError, ValueError):
     """The job cannot start as it is set up, and would hang if it tried."""
 

@@ -7,13 +7,14 @@ imports torch, so the sentinel can use it too.
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 from typing import Any, NamedTuple
 
 Version = tuple[int, ...]
 FIRST: Version = (2, 0)
 NEVER: Version = (99, 0)
-_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
 
 class Attribute(NamedTuple):
@@ -114,15 +115,37 @@ METRIC_UPDATES = Attribute("torchmetrics.Metric", "_update_count")
 
 # Lightning's loops
 
-RUN_STAGE = Attribute("lightning.pytorch.Trainer", "_run_stage")
+_TRAINER, _FIT_LOOP = "lightning.pytorch.Trainer", "lightning.pytorch.loops._FitLoop"
+_EPOCH_LOOP, _EVALUATION = "lightning.pytorch.loops._TrainingEpochLoop", "lightning.pytorch.loops._EvaluationLoop"
+_FETCHER = "lightning.pytorch.loops.fetchers._PrefetchDataFetcher"
+FIT = Attribute(_TRAINER, "fit")
+RUN = Attribute(_TRAINER, "_run")
+SETUP_HOOKS = Attribute("lightning.pytorch.trainer.call", "_call_setup_hook")
+RUN_STAGE = Attribute(_TRAINER, "_run_stage")
+RUN_FIT_LOOP = Attribute(_FIT_LOOP, "run")
+START_TRAINING = Attribute(_FIT_LOOP, "on_run_start")
+START_EPOCH = Attribute(_FIT_LOOP, "on_advance_start")
+RUN_BATCH = Attribute(_EPOCH_LOOP, "advance")
+END_EPOCH = Attribute(_FIT_LOOP, "on_advance_end")
+END_TRAINING = Attribute(_FIT_LOOP, "on_run_end")
+RUN_EVALUATION = Attribute(_EVALUATION, "run")
+STRATEGY_BACKWARD = Attribute("lightning.pytorch.strategies.Strategy", "backward")
+SET_UP_TRAINING_DATA = Attribute(_FIT_LOOP, "setup_data")
+SET_UP_EVALUATION_DATA = Attribute(_EVALUATION, "setup_data")
+SET_SAMPLER_EPOCH = Attribute("lightning.pytorch.loops.fit_loop", "_set_sampler_epoch")
+ITERATE = Attribute(_FETCHER, "__iter__")
+FETCH = Attribute(_FETCHER, "__next__")
 ACTIVE_LOOP = Attribute("lightning.pytorch.Trainer", "_active_loop")
 PARSE_BATCHES = Attribute("lightning.pytorch.trainer.connectors.data_connector", "_parse_num_batches")
-IS_RESTARTING = Attribute("lightning.pytorch.loops._Loop", "_restarting")
+RESTART_FLAGS = (
+    Attribute("lightning.pytorch.loops._Loop", "_restarting"),
+    Attribute("lightning.pytorch.loops._Loop", "_loaded_from_state_dict", since=(2, 5)),
+    Attribute("lightning.pytorch.loops._Loop", "_resuming_from_checkpoint", since=(2, 5, 3)),
+)
 TRAINING_LOADER = Attribute("lightning.pytorch.loops._FitLoop", "_combined_loader")
 LOOPS_FETCHER = Attribute("lightning.pytorch.loops._FitLoop", "_data_fetcher")
 EVALUATION_STEP = Attribute("lightning.pytorch.loops._EvaluationLoop", "_evaluation_step")
 SHARE_SIGTERM = Attribute("lightning.pytorch.loops._TrainingEpochLoop", "_broadcast_sigterm_tensor", since=(2, 5, 2))
-FETCHER = Attribute("lightning.pytorch.loops.fetchers", "_PrefetchDataFetcher")
 BEFORE_FETCH = Attribute("lightning.pytorch.loops.fetchers._DataFetcher", "_start_profiler")
 AFTER_FETCH = Attribute("lightning.pytorch.loops.fetchers._DataFetcher", "_stop_profiler")
 COMBINED_ITERATOR = Attribute("lightning.pytorch.utilities.CombinedLoader", "_iterator")
@@ -132,9 +155,45 @@ COMBINED_ITERATOR = Attribute("lightning.pytorch.utilities.CombinedLoader", "_it
 _CONNECTOR = "lightning.pytorch.trainer.connectors.checkpoint_connector._CheckpointConnector"
 CHECKPOINT_CONNECTOR = Attribute("lightning.pytorch.Trainer", "_checkpoint_connector")
 LOADED_CHECKPOINT = Attribute(_CONNECTOR, "_loaded_checkpoint")
+LOAD_CHECKPOINT = Attribute(_CONNECTOR, "_restore_modules_and_callbacks")
+RESTORE = Attribute(_CONNECTOR, "restore")
+DUMP_CHECKPOINT = Attribute(_CONNECTOR, "dump_checkpoint")
+SAVE_CHECKPOINT = Attribute(_TRAINER, "save_checkpoint")
+CHECKPOINT_EXISTS = Attribute("lightning.pytorch.callbacks.ModelCheckpoint", "file_exists")
 UNTYPED_STORAGE = Attribute("torch.storage.TypedStorage", "_untyped_storage")
 STORAGE_TYPE_NAME = Attribute("torch.storage.TypedStorage", "_pickle_storage_type")
 STORAGE_SIZE = Attribute("torch.storage.TypedStorage", "_size")
+
+# The state that a checkpoint lacks
+
+_METRICS = "lightning.pytorch.trainer.connectors.logger_connector.logger_connector._LoggerConnector"
+LOGGER_CONNECTOR = Attribute(_TRAINER, "_logger_connector")
+LOGGER_STEP = Attribute(_EPOCH_LOOP, "_batches_that_stepped")
+EPOCH_LOOP_STATE = (LOGGER_STEP, Attribute(_EPOCH_LOOP, "_results"))
+VALIDATION_STATE = (
+    Attribute(_EVALUATION, "_has_run"),
+    Attribute(_EVALUATION, "_seen_batches_per_dataloader", since=(2, 1)),
+)
+METRICS_STATE = tuple(
+    Attribute(_METRICS, name)
+    for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_current_fx", "_first_loop_iter")
+)
+SKIPS_BACKWARD = Attribute(_FIT_LOOP, "_skip_backward")
+COMM_STATE = Attribute(_DDP, "_ddp_comm_state")
+WRAPPED_OPTIMIZERS = Attribute(_DDP, "_lightning_optimizers")
+FIRST_BROADCAST = Attribute("torch.nn.parallel.distributed", "_sync_module_states")
+UNSAVED_BUFFERS = Attribute("torch.nn.Module", "_non_persistent_buffers_set")
+TENSOR_VERSION = Attribute("torch.Tensor", "_version")
+
+# Loggers
+
+ROOT_FOLDER = Attribute(_TRAINER, "_default_root_dir")
+LOGGER_PLACE = tuple(
+    Attribute("lightning.pytorch.loggers.CSVLogger", name) for name in ("_root_dir", "_save_dir", "_name", "_version")
+)
+EXPERIMENT = Attribute("lightning.pytorch.loggers.CSVLogger", "_experiment")
+CSV_WRITER = Attribute("lightning.pytorch.loggers.csv_logs", "ExperimentWriter")
+WANDB_OPTIONS = Attribute("lightning.pytorch.loggers.WandbLogger", "_wandb_init")
 
 # torch's loaders, DDP and autograd
 
@@ -203,9 +262,42 @@ def find_step_counters(trainer: Any) -> tuple[Any, Any]:
     return steps, trainer.fit_loop.epoch_progress.current
 
 
+def list_loop_counters(trainer: Any) -> list[Any]:
+    """Every count of epochs, batches and steps in a fit. Each has ``state_dict`` and ``load_state_dict``."""
+    loop = trainer.fit_loop.epoch_loop
+    return [
+        *(trainer.fit_loop.epoch_progress, loop.batch_progress, loop.scheduler_progress, loop.val_loop.batch_progress),
+        *(loop.automatic_optimization.optim_progress, loop.manual_optimization.optim_step_progress),
+    ]
+
+
+def clear_restart_flags(trainer: Any) -> None:
+    """A loop that has loaded a checkpoint repeats or skips what it takes to have come just before the save."""
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
+        for flag in RESTART_FLAGS:
+            setattr(loop, flag.name, False)
+
+
+def set_sampler_epoch(trainer: Any, loader: Any) -> None:
+    epoch = trainer.fit_loop.epoch_progress.current.processed
+    SET_SAMPLER_EPOCH.of(find_owner(trainer, SET_SAMPLER_EPOCH))(loader, epoch)
+
+
+def names(*attributes: Attribute) -> list[str]:
+    return [attribute.name for attribute in attributes]
+
+
+def find_namespace(trainer: Any) -> str:
+    return next(name for name in NAMESPACES if any(kind.__module__.startswith(name) for kind in type(trainer).__mro__))
+
+
 def find_owner(trainer: Any, attribute: Attribute) -> Any:
     """The module or class that owns one of Lightning's attributes, in the namespace of this Trainer."""
-    namespace = next(name for name in _NAMESPACES if any(c.__module__.startswith(name) for c in type(trainer).__mro__))
+    return resolve_owner(find_namespace(trainer), attribute)
+
+
+@functools.cache
+def resolve_owner(namespace: str, attribute: Attribute) -> Any:
     return pkgutil.resolve_name(attribute.owner.replace("lightning.pytorch", namespace))
 
 

@@ -23,10 +23,14 @@ class EvenStepsLogic:
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._is_on and trainer.world_size > 1 and stage != "predict":
+            from lit_gpuguard.frameworks.trainer import patches
+            from lit_gpuguard.frameworks.trainer.call import TrainerCall
             from lit_gpuguard.frameworks.trainer.lockstep import Lockstep
 
             pl_module.allow_zero_length_dataloader_with_multiple_devices = True
-            Lockstep(trainer).begin()
+            patches.patch_for_lockstep(trainer)
+            call = TrainerCall.open(trainer)
+            call.lockstep = Lockstep(trainer, call.peers)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(trainer)
@@ -36,7 +40,10 @@ class EvenStepsLogic:
 
     def _end(self, trainer: Any) -> None:
         if self._is_on:
-            from lit_gpuguard.frameworks.trainer.lockstep import Lockstep
+            from lit_gpuguard.frameworks.trainer.call import current
 
-            if Lockstep.running is not None and Lockstep.running.trainer is trainer:
-                Lockstep.running = None
+            call = current.get()
+            if call is not None and call.trainer is trainer:
+                call.lockstep = None
+                if call.progress is None:  # otherwise the guard closes it
+                    call.close()

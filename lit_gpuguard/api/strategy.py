@@ -119,7 +119,9 @@ class SafeDDPLogic(GuardedDDP):
         upstream.CONFIGURE_LAUNCHER.of(super())()
         if self._is_guarded:
             from lit_gpuguard.frameworks.launch import launch
+            from lit_gpuguard.frameworks.trainer import patches
 
+            patches.patch_entries()
             # The launcher keeps its class, which Lightning tests for.
             self.launcher.launch = functools.partial(launch, self)
 

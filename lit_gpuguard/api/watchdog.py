@@ -72,19 +72,23 @@ class HangWatchdogLogic:
         vars(self).update(state)
         self._prepare_process()
 
-    @contained
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._start_watch(trainer)
+
+    @contained
+    def _start_watch(self, trainer: Any) -> None:
+        """The guard's patches call it before any ``setup``, unless the callback has only just been added."""
         if isinstance(trainer.strategy, SafeDDPLogic):
             if self._guard_settings not in (trainer.strategy._guard_settings, Settings.resolve()):
                 say_once("SafeDDP guards this run, so HangWatchdog's settings are unused. Give them to SafeDDP.")
-        elif self._is_guarded and self._progress.following is None:
-            from lit_gpuguard.frameworks.trainer import calls
+        elif self._is_guarded and self._progress.call is None:
+            from lit_gpuguard.frameworks.jobs import greet, make_spec
+            from lit_gpuguard.frameworks.trainer import guard
             from lit_gpuguard.rank import jobs
 
-            self._progress.calls += 1
-            spec = calls.make_spec(trainer.strategy, self._guard_settings, os.fspath(trainer.default_root_dir))
-            calls.begin(self._progress, trainer, jobs.shared_job(spec), spec, joined=True)
-            calls.greet(trainer.global_rank, spec)
+            spec = make_spec(trainer.strategy, self._guard_settings, os.fspath(trainer.default_root_dir))
+            guard.begin(self._progress, trainer, jobs.shared_job(spec), spec, joined=True)
+            greet(trainer.global_rank, spec)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(None)
@@ -115,15 +119,17 @@ class HangWatchdogLogic:
     @contained
     def _prepare_process(self) -> None:
         if self._is_guarded:
+            from lit_gpuguard.frameworks.trainer import patches
             from lit_gpuguard.rank import collectives, subprocesses
 
+            patches.patch_entries()
             guard_jit()
             wrong_class.check_fabrics()
             collectives.turn_recorder_on()
             subprocesses.follow_children()  # under spawn or fork, no hook of a callback sees a rank's exception
 
     def _end(self, error: BaseException | None) -> None:
-        if self._progress.following is not None:
-            from lit_gpuguard.frameworks.trainer import calls
+        if self._progress.call is not None:
+            from lit_gpuguard.frameworks.trainer import guard
 
-            calls.end(self._progress, error)
+            guard.end(self._progress, error)

@@ -78,6 +78,6 @@ def _render(incident: dict[str, Any]) -> str:
     ]
     lines = [f"{text.time_of_day(incident['time'])}  {incident['cause']}  {' '.join(filter(None, facts))}"]
     lines += [f"  {incident['summary']}", f"  {incident['folder']}/"]
-    if checkpoint and checkpoint["path"]:
+    if checkpoint and ("://" in checkpoint["path"] or os.path.exists(checkpoint["path"])):  # not once it has finished
         lines.append(f"  Resume from step {checkpoint['step']}: {checkpoint['resume']}")
     return "\n".join(lines)

@@ -43,7 +43,8 @@ def explain_exception(ranks: list[Rank], peers: Sequence[Rank] = ()) -> Verdict:
     if _EMPTY_METRIC in first.message and (empty := describe_unused_metrics(ranks, [*ranks, *peers])):
         details, advice = [*details, empty[1]], UPDATE_EVERYWHERE
     summary = f"{ranks_do(culprits, 'raised')} {_headline(first)}"
-    return Verdict(cause, _named(culprits), summary, [advice], location, details)
+    is_transient = known is not None and known.is_transient
+    return Verdict(cause, _named(culprits), summary, [advice], location, details, is_transient=is_transient)
 
 
 def explain_kill(ranks: list[Rank]) -> Verdict:

@@ -16,6 +16,8 @@ class Signature(NamedTuple):
     """A pattern for the vaguer errors that follow from this message, where a log shows the two apart."""
     is_symptom: bool = False
     """It often follows from another failure, so any other error is the better lead."""
+    is_transient: bool = False
+    """It comes from the machine, so ``--restarts`` starts the job again."""
 
 
 LOCK_ADVICE = (
@@ -29,6 +31,10 @@ HOST_MEMORY_ADVICE = (
 SHARED_MEMORY_ADVICE = (
     "/dev/shm is too small or not writable. Enlarge it (docker run --shm-size=8g), or use fewer loader workers."
 )
+_NCCL_ADVICE = (
+    "NCCL failed, and its own message tells why. Run with NCCL_DEBUG=WARN and read the first warning of any rank. "
+    "`gpuguard doctor` tests the path between the GPUs."
+)
 _GPU_ERROR = r"CUDA|NCCL|cuBLAS|cuDNN"
 _BUILD_ERROR = r"building extension|ninja|\.so: cannot open"
 
@@ -41,6 +47,7 @@ BROKEN_GPU = Signature(
     "A GPU has failed: this is a fault of the hardware or its driver, not of your code. Check `nvidia-smi -q` and "
     "the Xid lines of `dmesg`, have the GPU reset or replaced, and resume on another one.",
     explains=_GPU_ERROR,
+    is_transient=True,
 )
 OOM_KILL = Signature(
     r"oom[_-]kill|OOMKilled|Out of memory: Kill|Exceeded (job|step) memory limit|TERM_MEMLIMIT"
@@ -76,6 +83,7 @@ _MACHINE = (
         "(`ibstat`), NCCL_IB_HCA and NCCL_IB_GID_INDEX. NCCL_IB_DISABLE=1 shows whether the job runs without it.",
         Cause.TRANSPORT_STALLED,
         explains="NCCL",
+        is_transient=True,
     ),
     Signature(
         r"socket\w*Connect\w*:.*(failed|returned|timed out)|Connect to \S+<\d+> failed|Call to connect returned",
@@ -83,12 +91,14 @@ _MACHINE = (
         "NCCL_SOCKET_IFNAME to the interface that joins the nodes (see `ip address`), and check the firewall.",
         Cause.TRANSPORT_STALLED,
         explains="NCCL",
+        is_transient=True,
     ),
     Signature(
         r"connectFullMesh failed|gloo.*(Unable to find (interface|address) for|connect \[[^]]*\]:\d+: )",
         "gloo cannot reach a peer at the address of its host name. Set GLOO_SOCKET_IFNAME to the interface that "
         "joins the nodes (see `ip address`), and check the firewall.",
         Cause.TRANSPORT_STALLED,
+        is_transient=True,
     ),
     Signature(
         r"no socket interface found",
@@ -219,6 +229,7 @@ SIGNATURES = (
         "If rank 0 is fine, an extension probably works on GPU 0 with another GPU's tensors. Call "
         "torch.cuda.set_device(local_rank) before creating anything, and add DeviceGuard() to find the tensor. "
         "CUDA_LAUNCH_BLOCKING=1 shows the true line.",
+        is_transient=True,
     ),
     Signature(
         r"CUDA error: (device-side assert|misaligned address|an illegal instruction)|thread: \[.*Assertion .* failed",
@@ -229,6 +240,7 @@ SIGNATURES = (
         r"CUDA error: (unspecified launch failure|unknown error|the launch timed out)",
         "A kernel or the GPU itself failed. If `dmesg` has an Xid line, suspect the hardware. "
         "Otherwise CUDA_LAUNCH_BLOCKING=1 shows the true line.",
+        is_transient=True,
     ),
     Signature(
         r"allocate (more than 1EB|\d{5,}\.\d+ GiB|\d{2,}\.\d+ TiB|[\d.]+ [PE]iB|\d{14,} bytes)",
@@ -245,6 +257,7 @@ SIGNATURES = (
     Signature(
         r"DataLoader worker \(pid.*is killed by signal: Killed",
         f"A loader worker got SIGKILL, which usually means that the host ran out of memory. {HOST_MEMORY_ADVICE}",
+        is_transient=True,
     ),
     OOM_KILL,
     Signature(
@@ -260,11 +273,13 @@ SIGNATURES = (
         r"DataLoader worker \(pid.*(is killed by signal|exited unexpectedly)|Pin memory thread exited unexpectedly",
         "A loader worker died. Run with num_workers=0 to see why; 'Killed' usually means too little host memory.",
         is_symptom=True,
+        is_transient=True,
     ),
     Signature(
         r"DataLoader timed out after",
         "A loader worker gave no batch in time. Run with num_workers=0 to see where the dataset blocks.",
         Cause.DATALOADER_STALLED,
+        is_transient=True,
     ),
     Signature(
         r"address already in use|EADDRINUSE",
@@ -291,6 +306,11 @@ SIGNATURES = (
         "Restart the kernel, and make no torch.cuda call before trainer.fit.",
     ),
     Signature(
+        r"\bResumeError",
+        "The checkpoints are as they were. Make the script build the same fit at each start, with a seed for each "
+        "random split. Or resume it by hand, from the checkpoint that the first verdict names.",
+    ),
+    Signature(
         r"Text embedding file .* not found",
         "threestudio's prompt encoder failed before it wrote the embeddings. Fix that process's error first.",
     ),
@@ -311,11 +331,32 @@ SIGNATURES = (
         "Run with SafeDDP() to get each rank's line.",
         Cause.COLLECTIVE_MISMATCH,
     ),
+    Signature(r"ncclInvalid(Usage|Argument)", _NCCL_ADVICE, is_symptom=True),
     Signature(
-        r"NCCL error|nccl(System|Internal|UnhandledCuda)Error",
-        "NCCL failed, and its own message tells why. Run with NCCL_DEBUG=WARN and read the first warning of any rank. "
-        "`gpuguard doctor` tests the path between the GPUs.",
+        r"NCCL error|nccl(System|Internal|Remote|UnhandledCuda)Error", _NCCL_ADVICE, is_symptom=True, is_transient=True
+    ),
+    Signature(
+        # torch, cuDNN, cuBLAS, Triton and nvdiffrast each have words of their own for it.
+        r"CUDA (driver )?error: (?!invalid)|cuDNN error: CUDNN_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)"
+        r"|Triton Error \[CUDA\]",
+        "A call of CUDA failed. If `dmesg` has an Xid line, suspect the GPU or its driver. "
+        "Otherwise CUDA_LAUNCH_BLOCKING=1 shows the true line.",
         is_symptom=True,
+        is_transient=True,
+    ),
+    Signature(
+        r"Input/output error|Stale file handle|Errno 107\] Transport endpoint is not connected|Host is down",
+        "A disk or a mount has dropped out. Check it with `df` and `dmesg`, and resume once it is back.",
+        is_symptom=True,
+        is_transient=True,
+    ),
+    Signature(
+        r"Dist(Network|Store)Error|Connection\w*Error|(Read|Connect)Timeout|\bTimeoutError|socket\.timeout|timed out>"
+        r"|gaierror|Temporary failure in name resolution|Name or service not known|Network is unreachable"
+        r"|No route to host|RemoteDisconnected|IncompleteRead|ChunkedEncodingError|HTTP Error 50[0234]",
+        "A connection failed or timed out. Check the network and the service at its other end, and resume.",
+        is_symptom=True,
+        is_transient=True,
     ),
 )
 

@@ -35,6 +35,8 @@ class Verdict:
     """Further facts, a line each."""
     divergence: Optional[tuple[str, int]] = None
     """The group and sequence number at which the histories part."""
+    is_transient: bool = False
+    """It is an exception that comes from the machine, and a restart may not meet it again."""
 
 
 class Incident(NamedTuple):
@@ -43,6 +45,7 @@ class Incident(NamedTuple):
     cause: Cause
     place: str
     step: Optional[int]
+    fit: Optional[str] = None
 
 
 class Attempt(NamedTuple):
@@ -52,6 +55,11 @@ class Attempt(NamedTuple):
     allowed_restarts: int
     restarts: int = 0
     last_incident: Optional[Incident] = None
+    resume_args: Optional[str] = None
+    checkpoint: str = ""
+    """The newest of the start before."""
+    resumes_itself: bool = False
+    """The guard cannot restore the job, and leaves that to the script."""
 
 
 class RestartDecision(NamedTuple):

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from lit_gpuguard import upstream
-from lit_gpuguard.checks.measurements import BEFORE_TRAINING, Measurements
+from lit_gpuguard.checks.measurements import Measurements
 from lit_gpuguard.checks.measurer import Measurer
-from lit_gpuguard.checks.step_timer import WARM_UP_STEPS
+from lit_gpuguard.checks.tasks import DigestTask, TimingTask
+from lit_gpuguard.frameworks.jobs import greet, patch_child_observer
 from lit_gpuguard.frameworks.launch import Launch
-from lit_gpuguard.frameworks.trainer import calls
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import collectives, groups, jobs, subprocesses
+from lit_gpuguard.rank.call import GuardedCall
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.rank.training import OwnLoop, find_is_compiling
 from lit_gpuguard.system import boundary
@@ -30,16 +31,23 @@ _is_compiling = find_is_compiling()
 class FabricLoop(OwnLoop):
     """The checks go by the optimizers that Fabric has set up. Another one may be stepped on one rank alone."""
 
-    makes_group = True
+    makes_group = is_between_steps = True
 
     def __init__(self, strategy: Any) -> None:
         super().__init__()
         self.strategy = strategy
         self.measurer = None
+        self._model: Callable[[], Any] = lambda: None
+        self._optimizers: list[Any] = []
+        self._shared_steps = 0
+        self._call = GuardedCall()
         if strategy.world_size > 1 and strategy._guard_settings.checks:
             self.measurer = Measurer(strategy.global_rank, strategy.world_size, strategy.root_device)
-        self._model: Callable[[], Any] = lambda: None
-        self._shared_steps, self._next_digest, self._next_timing = 0, BEFORE_TRAINING, WARM_UP_STEPS
+            self._call.tasks = [DigestTask(self, self.measurer.digests), TimingTask(self, self.measurer.timer)]
+        self._call.start(0)
+
+    def replica(self) -> tuple[Any, list[Any]]:
+        return self._model(), self._optimizers
 
     def take_measurements(self) -> Measurements | None:
         return self.measurer.take() if self.measurer else None
@@ -51,18 +59,13 @@ class FabricLoop(OwnLoop):
 
     @contained
     def before_optimizer_step(self, optimizer: Any) -> None:
-        if self.measurer is None:
-            return
-        digests, timer, steps = self.measurer.digests, self.measurer.timer, self._shared_steps
+        """For the tasks, each of these steps is a batch."""
+        if self._shared_steps >= self._call.due:
+            self._optimizers = [optimizer]
+            self._call.before_batch(self._shared_steps)
+            self._call.after_batch()
+            self._optimizers = []
         self._shared_steps += 1
-        if steps == self._next_digest:
-            digests.take(self._model(), [optimizer], steps, self.step)
-            self._next_digest = digests.next_point(steps)
-        digests.collect()
-        if timer.step is not None:
-            self._next_timing = steps + timer.end()
-        if steps >= self._next_timing:
-            timer.begin(self.step)
 
 
 class _FabricLaunch(Launch):
@@ -91,7 +94,7 @@ def begin_unless_launched(strategy: Any) -> None:
         collectives.turn_recorder_on()
         spec = _FabricLaunch(strategy).make_spec()
         _begin(strategy, jobs.shared_job(spec), spec)
-        calls.greet(strategy.global_rank, spec)
+        greet(strategy.global_rank, spec)
 
 
 def loop_of(strategy: Any) -> FabricLoop | None:
@@ -108,4 +111,4 @@ def _begin(strategy: Any, job_id: JobId, spec: JobSpec) -> None:
     spec = spec._replace(under_fabric=True)
     session.begin_call(job_id, spec, strategy.global_rank, bool(groups.names()), FabricLoop(strategy))
     subprocesses.follow_children()
-    calls.patch_child_observer(type(strategy.launcher).__module__.partition(".strategies")[0])
+    patch_child_observer(type(strategy.launcher).__module__.partition(".strategies")[0])

@@ -12,6 +12,7 @@ import torch
 from lit_gpuguard import upstream
 from lit_gpuguard.errors import LaunchError
 from lit_gpuguard.gpu import visibility
+from lit_gpuguard.launchers import torchrun
 
 
 def check(strategy: Any) -> None:
@@ -24,7 +25,7 @@ def check(strategy: Any) -> None:
     cluster = strategy.cluster_environment
     if type(cluster).__name__ == "SLURMEnvironment":
         check_slurm(len(devices), strategy.num_nodes)
-    hosts_store = strategy.global_rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts_store = strategy.global_rank == 0 and not torchrun.hosts_store()
     if hosts_store and not torch.distributed.is_initialized():
         check_port(int(cluster.main_port))
 

@@ -14,6 +14,7 @@ from lit_gpuguard import upstream
 from lit_gpuguard.api.namespaces import HangWatchdog, SafeDDP
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.errors import PresetError
+from lit_gpuguard.frameworks.jobs import greet
 from lit_gpuguard.gpu import auto, presets
 from lit_gpuguard.jit import guard
 from lit_gpuguard.launchers import torchrun
@@ -21,6 +22,7 @@ from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.rank import collectives, frames, jobs, subprocesses
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.rank.training import OwnLoop
+from lit_gpuguard.recovery import launch_time
 from lit_gpuguard.settings import Settings, is_disabled
 from lit_gpuguard.system import log
 from lit_gpuguard.system.patching import after_import, wrap
@@ -34,7 +36,9 @@ def start() -> None:
     session.install_hooks()
     after_import(upstream.C10D, _patch_c10d)
     after_import("torch.cuda", lambda cuda: wrap(cuda, "set_device", _set_device))
-    for namespace in ("lightning.pytorch", "pytorch_lightning"):
+    for module in ("hydra.core.utils", "threestudio.utils.config"):
+        after_import(module, launch_time.pin)
+    for namespace in upstream.NAMESPACES:
         after_import(f"{namespace}.trainer.trainer", lambda module: wrap(module.Trainer, "__init__", _add_watchdog))
 
 
@@ -116,9 +120,7 @@ def _begin(given: dict[str, Any]) -> tuple[JobSpec, int]:
     session.begin_call(jobs.shared_job(spec, url.path), spec, rank, joined=False, training=OwnLoop())
     subprocesses.watch_this_child()
     if not stacks.inside_trainer(frames.stack_of(sys._getframe())):  # its watchdog knows the Trainer's own folder
-        from lit_gpuguard.frameworks.trainer import calls  # which imports torch
-
-        calls.greet(rank, spec)
+        greet(rank, spec)
     return spec, rank
 
 

@@ -9,7 +9,9 @@ from lit_gpuguard.diagnosis.evidence import Failure, Group, Pause, Thread
 from lit_gpuguard.diagnosis.evidence import History as History
 from lit_gpuguard.diagnosis.verdict import Attempt, Outcome, RestartDecision, Verdict
 from lit_gpuguard.errors import ENDED_STATUS as ENDED_STATUS
+from lit_gpuguard.recovery import Place
 from lit_gpuguard.settings import Settings
+from lit_gpuguard.system.procfs import Identity
 
 
 class StoreAddress(NamedTuple):
@@ -85,6 +87,10 @@ class State:
     """On old torch it may be the GPU's number instead."""
     checkpoint: Optional[Checkpoint] = None
     """``None`` until the process trains."""
+    fit: Optional[str] = None
+    """The name of the fit that it copies, or has copied last."""
+    obstacle: str = ""
+    """Why the guard could not restore this process's training after a restart."""
     refused_calls: int = 0
     groups: dict[str, Group] = field(default_factory=dict)
     call_ring_fd: Optional[int] = None
@@ -102,12 +108,17 @@ class ExitRequest(NamedTuple):
 
 
 class RescueSlots(NamedTuple):
-    """Comes with the descriptors of the memory into which this rank copies its training state. ``rescue`` has more."""
+    """Comes with the descriptors of the two slots into which this rank copies the state of a fit."""
 
-    slots: int
-    """How many descriptors. With none, the copies that the sentinel holds are out of date."""
-    note_names: list[str]
-    """Under which a restart of this job will look for a checkpoint."""
+    place: Place
+    is_first_on_node: bool
+
+
+class WriteCopy(NamedTuple):
+    """Write the newest copy to disk."""
+
+    is_final: bool
+    """The fit has finished, and a restart of the job would go on from this copy."""
 
 
 class Checked(NamedTuple):
@@ -165,6 +176,8 @@ class Ended(NamedTuple):
     brief: str = ""
     """One line, for a program that handles the failure and goes on."""
     restart: Optional[RestartDecision] = None
+    ranks: tuple[Identity, ...] = ()
+    gpus: tuple[str, ...] = ()
 
 
 class StatusQuery(NamedTuple):

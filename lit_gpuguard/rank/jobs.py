@@ -10,8 +10,8 @@ import time
 from collections.abc import Sequence
 from datetime import timedelta
 
-from lit_gpuguard import launchers
 from lit_gpuguard.diagnosis.evidence import Group
+from lit_gpuguard.launchers import slurm, torchrun, wrapper
 from lit_gpuguard.link import channel, journal
 from lit_gpuguard.link.channel import Channel
 from lit_gpuguard.link.messages import JobSpec, StoreAddress
@@ -27,10 +27,7 @@ WRAPPER_VARIABLE = "_GPUGUARD_RUN"
 WATCHER_VARIABLE = "_GPUGUARD_WATCHES_RUN"
 """Holds that key in a sentinel, so that the wrapper does not end the sentinel with the command."""
 # With the rendezvous address, these tell apart the jobs, attempts and nodes that may share a machine.
-_NODE_VARIABLES = (
-    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "GROUP_RANK"),
-    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NODEID"),
-)
+_NODE_VARIABLES = (*torchrun.NODE_VARIABLES, *slurm.NODE_VARIABLES)
 
 
 def new_job() -> JobId:
@@ -55,10 +52,10 @@ def shared_job(spec: JobSpec, store_file: str = "") -> JobId:
 def make_spec(
     settings: Settings, world_size: int, local_ranks: Sequence[int] | None, store: tuple[str, int] | None = None
 ) -> JobSpec:
-    tasks = os.environ.get("SLURM_GTIDS", "").split(",")
+    tasks = slurm.list_node_tasks()
     if len(tasks) == len(local_ranks or ()) > 1:
-        local_ranks = [int(task) for task in tasks]  # SLURM may deal the ranks out in turns
-    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and world_size > 1
+        local_ranks = tasks
+    under_torchrun = torchrun.is_worker() and world_size > 1
     return JobSpec(
         settings=settings,
         world_size=world_size,
@@ -66,10 +63,10 @@ def make_spec(
         store=StoreAddress(*store) if store else None,
         owner_pid=_find_owner(under_torchrun) if world_size > 1 else None,
         under_torchrun=under_torchrun,
-        under_slurm="SLURM_PROCID" in os.environ and not under_torchrun,
+        under_slurm=slurm.is_task() and not under_torchrun,
         from_notebook=in_notebook(),
         wrapper=os.environ.get(WRAPPER_VARIABLE),
-        attempt=launchers.of_wrapper(),
+        attempt=next(reversed(wrapper.find_attempts()), None),
         under_threestudio="lit_gpuguard.frameworks.threestudio.attach" in sys.modules,
     )
 
@@ -132,7 +129,7 @@ def _start_sentinel(key: str, listener: int) -> None:
         stdout=subprocess.DEVNULL,
         stderr=None if _has_stderr() else subprocess.DEVNULL,
         pass_fds=[listener],
-        cwd="/",  # or a script's own random.py would hide the standard library's
+        cwd="/",
         env=environment,
         start_new_session=True,  # out of reach of Ctrl-C, Ctrl-Z, and a launcher's signal to a rank's group
     )

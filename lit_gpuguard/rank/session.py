@@ -11,6 +11,7 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any, Callable
 
@@ -21,7 +22,7 @@ from lit_gpuguard.link.messages import Checkpoint, JobSpec, State
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import cuda, frames, groups, jobs
 from lit_gpuguard.rank.reporter import RECONNECTING, Link, Reporter
-from lit_gpuguard.rank.training import NO_TRAINING, OwnLoop, Training, follow_optimizers
+from lit_gpuguard.rank.training import NO_TRAINING, OWN_LOOP, OwnLoop, Training, follow_optimizers
 from lit_gpuguard.system import boundary, log, terminal
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.patching import wrap
@@ -183,6 +184,8 @@ class Session:
         if self.reporter is None:
             return
         self.reporter.update(joined=True)
+        if isinstance(self.training, OwnLoop):
+            self.note_obstacle(OWN_LOOP)
         self.reporter.note_groups()
         self.note_device()
         if step is not None:
@@ -195,6 +198,28 @@ class Session:
             self.reporter.update(
                 checkpoint=Checkpoint(path if not path or "://" in path else os.path.abspath(path), step)
             )
+
+    @contained
+    def note_fit(self, fit: str | None) -> None:
+        """Say which fit's copies are the ones to rescue."""
+        if self.reporter is not None:
+            self.reporter.update(fit=fit)
+
+    @contained
+    def note_obstacle(self, obstacle: str) -> None:
+        """Say why a restart could not restore what this process trains. The first reason stays."""
+        if self.reporter is not None and not self.reporter.state.obstacle:
+            self.reporter.update(obstacle=obstacle)
+
+    @contained
+    def clear_obstacle(self, obstacle: str) -> None:
+        if self.reporter is not None and self.reporter.state.obstacle == obstacle:
+            self.reporter.update(obstacle="")
+
+    @contained
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        if self.reporter is not None:
+            self.reporter.send(message, fds)
 
     @contained
     def note_device(self) -> None:

@@ -11,6 +11,7 @@ from lit_gpuguard.diagnosis.evidence import Loop, Stack, TrainingRecord
 from lit_gpuguard.system import boundary
 
 KEPT_STEPS_WITHOUT_GRADIENTS = 4096
+OWN_LOOP = "the job has a training loop of its own, whose state only its script knows"
 
 
 class Training:
@@ -21,6 +22,7 @@ class Training:
     makes_group = False
     """Whether a ``SafeDDP`` or a Trainer sees to the process group."""
     follows_optimizers = False
+    has_stepped = False
 
     def position(self) -> tuple[str | None, int | None]:
         """The current hook and step."""
@@ -61,6 +63,7 @@ class OwnLoop(Training):
         if not has_gradients(optimizer):
             self._steps_without_gradients.append(self.step)
         self.step += 1
+        self.has_stepped = True
         if self.heartbeat is not None:
             self.heartbeat.record_step(self.step)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lit_gpuguard import alerts
 from lit_gpuguard.diagnosis.verdict import RenderedVerdict
+from lit_gpuguard.launchers import slurm, torchrun
 from lit_gpuguard.report import schema, text
 from lit_gpuguard.report.model import Report
 from lit_gpuguard.report.trimming import trim
@@ -39,7 +40,7 @@ class Alerter:
     def give_head_start(self) -> None:
         """Wait a moment where the senders would end with the job: under SLURM, or with a container's first process."""
         processes = (*self._table.ranks.values(), *filter(None, [self._table.launcher]))
-        if "SLURM_JOB_ID" in os.environ or any(process.pid == 1 for process in processes):
+        if slurm.is_in_job() or any(process.pid == 1 for process in processes):
             left_s = self._started_at + _HEAD_START_S - time.monotonic()
             self._table.wait_until(lambda: all(sender.poll() is not None for sender in self._senders), left_s)
 
@@ -58,7 +59,7 @@ def _say_what_follows(shown: RenderedVerdict) -> str:
         return text.NOTHING_ENDED
     if shown.restart is not None:
         return shown.restart.sentence[0].upper() + shown.restart.sentence[1:]
-    restarts, allowed = (int(os.environ.get(f"TORCHELASTIC_{name}") or 0) for name in ("RESTART_COUNT", "MAX_RESTARTS"))
+    restarts, allowed = torchrun.count_restarts(), torchrun.count_allowed_restarts()
     if restarts < allowed:
         return f"torchrun is restarting the job ({restarts + 1} of {allowed})."
     return "Giving up: torchrun has no restart left." if allowed else "The job has ended."

@@ -12,10 +12,11 @@ from lit_gpuguard.link import channel, messages, ownership
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.recovery import retry
 from lit_gpuguard.report import folder, schema, text
-from lit_gpuguard.sentinel import kept_work, silent_faults, termination
+from lit_gpuguard.sentinel import silent_faults, termination
 from lit_gpuguard.sentinel.alerter import Alerter
 from lit_gpuguard.sentinel.cluster import ClusterLink
 from lit_gpuguard.sentinel.incidents import IncidentFolders
+from lit_gpuguard.sentinel.kept_work import WorkKeeper
 from lit_gpuguard.sentinel.processes import ProcessTable
 from lit_gpuguard.supervisor import actions
 from lit_gpuguard.supervisor.actions import Action, Sample
@@ -32,6 +33,7 @@ class Executor:
     def __init__(self, table: ProcessTable, cluster: ClusterLink) -> None:
         self._table, self._cluster = table, cluster
         self._folders, self._alerter, self._checks = IncidentFolders(table), Alerter(table), Checks()
+        self._keeper = WorkKeeper(table)
         self._own_verdict: RenderedVerdict | None = None
         self._wrapper: channel.Channel | None = None
 
@@ -49,8 +51,13 @@ class Executor:
         return Sample(deepest.depth, deepest.spinning_threads, all(sample.this_node_only for sample in samples))
 
     def check(self) -> None:
-        """Compare what the ranks have measured. A warning ends nothing, so the supervisor has no say in it."""
+        """Take in the ranks' copies, and compare their measurements. It ends nothing, so needs no supervisor."""
+        self._keeper.follow()
         silent_faults.run(self._checks, self._table, self._cluster, self._warn)
+
+    def close(self) -> None:
+        self._finish_writing()
+        self._keeper.close()
 
     @property
     def _spec(self) -> JobSpec:
@@ -85,10 +92,11 @@ class Executor:
 
     @_do.register
     def _write_report(self, action: actions.WriteReport) -> None:
-        report, place, saved = self._folders.save_report(action)
+        work = self._keeper.rescue()
+        report, place, saved = self._folders.save_report(action, work)
         restart = None
-        if self._spec.attempt is not None and action.ends_job:
-            restart = retry.decide(action.verdict, kept_work.find_step(self._table), self._spec.attempt)
+        if self._spec.attempt is not None and action.ends_job and self._has_one_wrapper:
+            restart = retry.decide(action.verdict, self._keeper.describe_standing(work), self._spec.attempt)
         shown = self._shorten(text.render(report))
         self._own_verdict = RenderedVerdict(action.verdict, shown, self._shorten(saved), action.ends_job, restart)
         self._cluster.announce(self._own_verdict)
@@ -97,7 +105,7 @@ class Executor:
     @_do.register
     def _rescue(self, action: actions.Rescue) -> None:
         """Where this node writes no report: it is told of another's verdict, or the job is taken down from outside."""
-        work = self._folders.keep_work(self._folders.new_folder()) if kept_work.has_copy(self._table) else None
+        work = self._keeper.rescue()
         if work is not None and (work.is_rescue or work.problem):
             print_now(self._shorten(f"\ngpuguard: {action.reason}.\n{text.render_work(work)}"))
 
@@ -125,11 +133,13 @@ class Executor:
         departed = ownership.name_processes(children.departed)
         message = text.render_outcome(action.verdict, outcome, len(table.living), len(children.own), departed)
         is_handed_over = outcome is not Outcome.NOTHING_ENDED and self._hand_over(action, message)
-        if not is_handed_over or outcome is Outcome.ENDING_AFTER_CHECKPOINT:  # that can take minutes
+        may_take_minutes = outcome is Outcome.ENDING_AFTER_CHECKPOINT or self._keeper.is_writing
+        if not is_handed_over or may_take_minutes:
             print_now(message)
 
     @_do.register
     def _grant_exit(self, action: actions.GrantExit) -> None:
+        self._finish_writing()
         for process in self._table.connected:
             if process.pid == action.pid:
                 process.wants_to_exit = False
@@ -139,6 +149,7 @@ class Executor:
     def _terminate(self, action: actions.Terminate) -> None:
         """Speak first. Where the main process is a container's first, its end is the sentinel's too."""
         table = self._table
+        self._finish_writing()
         if action.reason:
             own, departed = termination.child_processes(table, action.spares_last_s)
             if table.living or own:
@@ -159,6 +170,11 @@ class Executor:
         spec, launcher = self._spec, self._table.launcher
         shown = action.verdict
         ended = messages.Ended(shown.verdict, action.outcome, message, text.render_brief(shown), shown.restart)
+        ranks = self._table.ranks.values()
+        ended = ended._replace(
+            ranks=tuple(rank.identity for rank in ranks),
+            gpus=tuple(rank.state.gpu_uuid for rank in ranks if rank.state.gpu_uuid),
+        )
         # The command goes on under torchrun and in a notebook. So may a launcher's script, such as a sweep.
         ends_command = not (spec.under_torchrun or spec.from_notebook or (launcher and not spec.attempt))
         is_taken = False
@@ -171,6 +187,16 @@ class Executor:
         if launcher is not None:
             is_taken |= launcher.send(ended._replace(text="") if is_taken else ended)
         return is_taken
+
+    def _finish_writing(self) -> None:
+        """Call it before the last rank can go. SLURM and a container's end take the sentinel with that rank."""
+        if problem := self._keeper.finish_writing():
+            print_now(f"gpuguard: the rescue could not be written: {problem}.\n")
+
+    @property
+    def _has_one_wrapper(self) -> bool:
+        """A wrapper cannot restart a job of which it has started only some ranks."""
+        return len({rank.state.spec.wrapper for rank in self._table.registered.values() if rank.state.spec}) <= 1
 
     def _warn(self, fault: SilentFault) -> None:
         if self._own_verdict is None or not self._own_verdict.ends_job:

@@ -1,4 +1,4 @@
-"""What is saved about a job: notices, warnings, reports and rescued checkpoints, each in its incident's folder."""
+"""What is saved about a job: notices, warnings and reports, each in its incident's folder."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
-from lit_gpuguard.diagnosis import departures, policy
+from lit_gpuguard.diagnosis import departures
 from lit_gpuguard.diagnosis.evidence import Evidence
 from lit_gpuguard.report import folder
 from lit_gpuguard.report.model import KeptWork, Report
-from lit_gpuguard.sentinel import kept_work
 from lit_gpuguard.sentinel.processes import ProcessTable
 from lit_gpuguard.supervisor.actions import WriteReport
 from lit_gpuguard.system import log
@@ -31,9 +30,6 @@ class IncidentFolders:
         self._notice_folders: deque[Path] = deque()
         """Those that hold no report. A long run with slow phases would otherwise fill the disk with them."""
 
-    def new_folder(self, suffix: str = "") -> Path:
-        return self._report_dir() / f"{folder.new_name()}{suffix}"
-
     def save_notice(self, incident: int, evidence: Evidence, printed: str) -> str:
         place = self._folder_of(incident, self._report_dir())
         try:
@@ -49,30 +45,18 @@ class IncidentFolders:
         return f"Dumps: {place}/"
 
     def save_warning(self, printed: str) -> str:
-        place = self.new_folder("-warning")
+        place = self._report_dir() / f"{folder.new_name()}-warning"
         with log.ignoring(OSError):
             call_within(_DISK_WITHIN_S, lambda: folder.save_warning(printed, place))
             return f"Saved in {place}/"
         return "It could not be saved."
 
-    def save_report(self, action: WriteReport) -> tuple[Report, Path, str]:
-        """The report goes first, since the rescued checkpoint is large. It is saved again once that is known."""
-        report = Report(action.verdict, _as_at_failure(action.evidence), action.limit, time=folder.now())
+    def save_report(self, action: WriteReport, work: KeptWork | None) -> tuple[Report, Path, str]:
+        report = Report(action.verdict, _as_at_failure(action.evidence), action.limit, time=folder.now(), work=work)
         place = self._folder_of(action.incident, self._report_dir_of_failure(action))
         if place in self._notice_folders:
             self._notice_folders.remove(place)
-        saved = self._save(report, place)
-        report.work = self.keep_work(place)
-        if report.work is not None:
-            with log.ignoring(OSError):
-                call_within(_DISK_WITHIN_S, lambda: folder.save_report(report, place))
-        return report, place, saved
-
-    def keep_work(self, place: Path) -> KeptWork | None:
-        allowed_s = policy.CHECKPOINT_S if kept_work.has_copy(self._table) else _DISK_WITHIN_S
-        with log.ignoring(OSError):
-            return call_within(allowed_s, lambda: kept_work.keep(self._table, place))
-        return None
+        return report, place, self._save(report, place)
 
     def _save(self, report: Report, place: Path) -> str:
         try:

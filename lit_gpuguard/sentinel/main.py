@@ -62,6 +62,7 @@ def _supervise(table: ProcessTable) -> None:
         if state.paused != before.paused:
             log.debug("the timers %s", f"stop for {state.paused}" if state.paused else "run again")
         sample = executor.run(actions)
+    executor.close()
 
 
 def _take_private_stderr() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 import signal
+from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Callable, Optional
@@ -65,8 +66,8 @@ class TrackedProcess:
         self.final_history: History | None = None
         self.measurements: list[messages.Measurements] = []
         """Those that the checks have not had yet."""
-        self.rescue_slots: list[int] = []
-        self.note_names: list[str] = []
+        self.copy_messages: deque[tuple[messages.RescueSlots | messages.WriteCopy, list[int]]] = deque()
+        """Each with its descriptors, until the ``WorkKeeper`` takes it."""
         self.report_dirs: dict[int, str | None] = {}
         """For its present Trainer call, and for the one that it last failed in."""
         self.owes_stacks = self.owes_history = 0
@@ -131,7 +132,9 @@ class TrackedProcess:
         elif isinstance(message, messages.Measurements):
             self.measurements.append(message)
         elif isinstance(message, messages.RescueSlots):
-            self._keep_slots(message)
+            self.copy_messages.append((message, [self._fds.pop(_FIRST_SLOT) for _ in range(2)]))
+        elif isinstance(message, messages.WriteCopy):
+            self.copy_messages.append((message, []))
         elif isinstance(message, messages.Stacks):
             self.sample.threads, self.sample.polled_lock = message
             self.owes_stacks -= 1
@@ -207,12 +210,6 @@ class TrackedProcess:
             known_dirs = self.report_dirs | {state.trainer_call: state.spec.settings.report_dir}
             self.report_dirs = {call: folder for call, folder in known_dirs.items() if call in kept}
         self.state = state
-
-    def _keep_slots(self, message: messages.RescueSlots) -> None:
-        for fd in self.rescue_slots:
-            os.close(fd)
-        self.rescue_slots = [self._fds.pop(_FIRST_SLOT) for _ in range(message.slots)]
-        self.note_names = message.note_names
 
     def _follow_abort(self) -> None:
         """Ask a rank that is aborting for its final history, and let the abort go on soon, whether that comes or not.

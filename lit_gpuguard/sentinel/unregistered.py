@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from lit_gpuguard.launchers import slurm
 from lit_gpuguard.link import journal
 from lit_gpuguard.link.messages import JobSpec, State
 from lit_gpuguard.sentinel import exits
@@ -39,7 +40,7 @@ def _by_environment(table: ProcessTable, spec: JobSpec) -> dict[int, Identity]:
     """The ranks that torchrun, SLURM or Lightning's own launcher started. Their variables give their numbers."""
     registered = {process.pid for process in table.registered.values()}
     starters = registered | {spec.owner_pid}
-    if "SLURM_PROCID" in os.environ:
+    if slurm.is_task():
         starters |= {process.ancestors[0] for process in table.registered.values()}
     found = {}
     for pid in (child for starter in starters if starter for child in procfs.children(starter)):

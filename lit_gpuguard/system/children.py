@@ -15,5 +15,7 @@ def die_with_parent() -> None:
 
 def python_running(module: str) -> list[str]:
     """The command that calls ``main()`` of one of this package's modules, installed or not."""
-    code = f"import sys; sys.path.append(sys.argv.pop(1)); import {module} as program; program.main()"
+    # The working folder is taken off the path, or a script's own random.py would hide the standard library's.
+    path = "sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]"
+    code = f"import sys; {path}; import {module} as program; program.main()"
     return [sys.executable, "-c", code, str(Path(__file__).parents[2])]

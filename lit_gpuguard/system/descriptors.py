@@ -1,10 +1,12 @@
 """File descriptors that the guard keeps for the life of a process."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
-import tempfile
 from collections.abc import Iterator
+
+_CLOSE_ON_EXEC = 1
 
 
 def move_above_stdio(fd: int) -> int:
@@ -30,8 +32,8 @@ def without_stderr() -> Iterator[None]:
 
 def anonymous_file(name: str) -> int:
     """A file that needs no folder and leaves nothing behind. Its name shows in ``/proc/PID/fd``."""
-    if hasattr(os, "memfd_create"):
-        return move_above_stdio(os.memfd_create(name))
-    fd, path = tempfile.mkstemp(prefix=f"{name}.")  # Python built for an old C library
-    os.unlink(path)
+    # Not os.memfd_create, which conda's Python lacks since it is built for an old C library.
+    fd = ctypes.CDLL(None, use_errno=True).memfd_create(os.fsencode(name), _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return move_above_stdio(fd)

@@ -45,6 +45,11 @@ class Identity(NamedTuple):
         return found is not None and found.state not in "ZX"
 
     @property
+    def holds_memory(self) -> bool:
+        """The main thread shows as a zombie while another still frees the process's memory."""
+        return self.alive or (self.stat is not None and len(numbers_in(f"/proc/{self.pid}/task")) > 1)
+
+    @property
     def age_s(self) -> float:
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
 

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import argparse
 import os
-import signal
+import shlex
 
-from lit_gpuguard import apply_nccl_preset, claim_gpus, launchers
+from lit_gpuguard import apply_nccl_preset, claim_gpus
+from lit_gpuguard.cli.run import restarts
 from lit_gpuguard.cli.run.attempt import supervise
-from lit_gpuguard.cli.run.relay import Relay
-from lit_gpuguard.diagnosis.verdict import Attempt
+from lit_gpuguard.cli.run.relay import Relay, pass_on
 from lit_gpuguard.errors import SettingError
 from lit_gpuguard.link import journal
-from lit_gpuguard.recovery import notes
 from lit_gpuguard.settings import NAMES, NCCL_CHOICES, Settings, is_disabled
-from lit_gpuguard.system import log, terminal
+from lit_gpuguard.system import terminal
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
+_NOTHING_WATCHED = (
+    "nothing in this command was watched. The guard starts with a Lightning Trainer or a torch.distributed group, "
+    "in a Python process that keeps the PYTHONPATH it was given and does not run with -I, -E or -S."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--rescue", action=switch, help="write a checkpoint that is seconds old, however the job ends")
     parser.add_argument("--restarts", metavar="N", type=int, help="after an incident, start again and resume")
+    parser.add_argument(
+        "--resume-args",
+        metavar="TEXT",
+        help="arguments that a restart adds, with {checkpoint} filled in; '' if the script resumes by itself",
+    )
     parser.add_argument("--notify", metavar="URL", action="append", help="an Apprise URL to tell of each incident")
     parser.add_argument("--on-incident", metavar="COMMAND", help="a shell command that gets report.json as its input")
     parser.add_argument("--checks", action=switch, help="warn of faults that hang nothing (the default)")
@@ -46,11 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise SettingError("--wait is how long to wait for --gpus N. Give that too.")
     if (arguments.restarts or 0) < 0:
         raise SettingError(f"--restarts is how often to start the command again, and cannot be {arguments.restarts}.")
+    if arguments.resume_args is not None:
+        _check_resume_args(arguments)
     try:
         if is_disabled():
             os.execvp(command[0], command)
         _prepare(arguments)
-        return _pass_on(_run_until_done(command, arguments.restarts))
+        return pass_on(_run(command, arguments))
     except (FileNotFoundError, PermissionError) as error:
         terminal.say(f"cannot run {command[0]}: {error.strerror}.")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
@@ -69,29 +79,23 @@ def _prepare(arguments: argparse.Namespace) -> None:
         apply_nccl_preset(settings.nccl)
 
 
-def _run_until_done(command: list[str], restarts: int | None) -> int:
-    """The sentinel that reaches a verdict also decides on the restart, so that its notification can tell of it."""
+def _run(command: list[str], arguments: argparse.Namespace) -> int:
     journal.create()
-    attempt = Attempt(f"run {os.urandom(8).hex()}", restarts) if restarts else None
     with Relay() as relay:
-        while True:
-            status, decision = supervise(command, launchers.as_environment(attempt) if attempt else {}, relay)
-            if status == 0 or decision is None or relay.was_told_to_stop:
-                break
-            terminal.say(decision.sentence)
-            if decision.next_attempt is None:
-                break
-            attempt = decision.next_attempt
-    if attempt is not None:
-        notes.forget(attempt.job)
+        if arguments.restarts:
+            attempt = restarts.new_attempt(arguments.restarts, arguments.resume_args)
+            status = restarts.run_until_done(command, attempt, relay)
+        else:
+            status = supervise(command, {}, relay).status
+    if not journal.has_registration():
+        terminal.say(_NOTHING_WATCHED)
     return status
 
 
-def _pass_on(status: int) -> int:
-    """Die of the signal that the command died of, as a shell expects."""
-    if status < 0:
-        with log.ignoring(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        os.kill(os.getpid(), -status)
-    return 128 - status if status < 0 else status
+def _check_resume_args(arguments: argparse.Namespace) -> None:
+    if not arguments.restarts:
+        raise SettingError("--resume-args is what a restart adds to the command. Give --restarts N too.")
+    try:
+        shlex.split(arguments.resume_args)
+    except ValueError as error:
+        raise SettingError(f"--resume-args cannot be split into arguments: {error}.") from error

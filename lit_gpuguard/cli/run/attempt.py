@@ -8,24 +8,27 @@ import signal
 import socket
 import subprocess
 import time
+from typing import NamedTuple
 
 from lit_gpuguard.cli.run.relay import Relay
-from lit_gpuguard.diagnosis.verdict import Outcome, RestartDecision
-from lit_gpuguard.link import channel, journal, messages
+from lit_gpuguard.diagnosis.verdict import Outcome
+from lit_gpuguard.link import channel, messages
 from lit_gpuguard.rank import early, jobs
 from lit_gpuguard.system import log, procfs, terminal
 from lit_gpuguard.system.children import die_with_parent
 
 # How long the rest of the command may take to exit by itself, once its ranks are gone.
 _AFTER_AN_ENDING_S, _AFTER_OWN_FAILURE_S = 1.0, 10.0
-_NOTHING_WATCHED = (
-    "nothing in this command was watched. The guard starts with a Lightning Trainer or a torch.distributed group, "
-    "in a Python process that keeps the PYTHONPATH it was given and does not run with -I, -E or -S."
-)
 
 
-def supervise(command: list[str], variables: dict[str, str], relay: Relay) -> tuple[int, RestartDecision | None]:
-    """Return the command's status, and what its last incident has decided about a restart."""
+class Ending(NamedTuple):
+    status: int
+    ended: messages.Ended | None
+    """The command's last incident."""
+
+
+def supervise(command: list[str], variables: dict[str, str], relay: Relay) -> Ending:
+    """Run the command. A shell or a sweep around a job that fails goes on, unless all of it is to be restarted."""
     key = f"run-{os.urandom(8).hex()}"
     environment = os.environ | variables | {jobs.WRAPPER_VARIABLE: key, "PYTHONPATH": early.path_with_boot()}
 
@@ -35,36 +38,49 @@ def supervise(command: list[str], variables: dict[str, str], relay: Relay) -> tu
 
     with channel.listen(key) or contextlib.nullcontext() as listener:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_child)
-        decision = None
+        ended = None
         while True:
             status = child.poll()
             is_over = status is not None and not _awaits_verdict(key, status != 0 and not relay.was_told_to_stop)
             incident = _hear(listener)
             if incident is not None:
                 sentinel, ended = incident
-                if ended.text:  # otherwise the command goes on, and another process prints the verdict
-                    return _end_command(child, key, relay, sentinel, ended), ended.restart
-                decision = ended.restart
+                if ended.text:  # otherwise another process prints the verdict
+                    _wait_for_job(child, relay, sentinel, ended)
+                    if _ends_command(child, ended):
+                        return Ending(_end_command(child, key, ended), ended)
+                    terminal.write(ended.text)
             elif is_over:
-                if not journal.has_registration():
-                    terminal.say(_NOTHING_WATCHED)
-                return child.returncode, decision
+                if child.returncode < 0 and variables and not relay.was_told_to_stop:  # a restart may follow
+                    _end_the_rest(child, key)
+                return Ending(child.returncode, ended)
             relay.forward(child, 0.05)
 
 
-def _end_command(
-    child: subprocess.Popen[bytes], key: str, relay: Relay, sentinel: channel.Channel, ended: messages.Ended
-) -> int:
-    while not sentinel.has_data():
-        relay.forward(child, 0.05)
-    has_ended_itself = ended.outcome is Outcome.ENDED_ITSELF
-    deadline = time.monotonic() + (_AFTER_OWN_FAILURE_S if has_ended_itself else _AFTER_AN_ENDING_S)
+def _ends_command(child: subprocess.Popen[bytes], ended: messages.Ended) -> bool:
+    is_restarted = ended.restart is not None and ended.restart.next_attempt is not None
+    return is_restarted or any(rank.pid == child.pid for rank in ended.ranks)
+
+
+def _wait_for_job(
+    child: subprocess.Popen[bytes], relay: Relay, sentinel: channel.Channel, ended: messages.Ended
+) -> None:
+    """Wait for the sentinel's end, and a moment for the command's, so that the verdict is printed last."""
+    while not sentinel.has_data(0.01):
+        relay.forward(child, 0)
+    is_exiting = ended.outcome is Outcome.ENDED_ITSELF and any(rank.pid == child.pid for rank in ended.ranks)
+    deadline = time.monotonic() + (_AFTER_OWN_FAILURE_S if is_exiting else _AFTER_AN_ENDING_S)
     while child.poll() is None and time.monotonic() < deadline:
         relay.forward(child, 0.05)
+
+
+def _end_command(child: subprocess.Popen[bytes], key: str, ended: messages.Ended) -> int:
     own_status = child.returncode
     _end_the_rest(child, key)
     terminal.write(ended.text)
-    return own_status if own_status and own_status > 0 and has_ended_itself else messages.ENDED_STATUS
+    if own_status and own_status > 0 and ended.outcome is Outcome.ENDED_ITSELF:
+        return own_status
+    return messages.ENDED_STATUS
 
 
 def _hear(listener: socket.socket | None) -> tuple[channel.Channel, messages.Ended] | None:

@@ -24,7 +24,9 @@ class Relay:
 
     def __enter__(self) -> Relay:
         self._stops_seen = False
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_RELAYED, signal.SIGCHLD})
+        # Under nohup, SIGHUP is ignored. Once blocked it would be kept, and look like an order to stop.
+        self._relayed = {signum for signum in _RELAYED if signal.getsignal(signum) is not signal.SIG_IGN}
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*self._relayed, signal.SIGCHLD})
         self._line, witness_end = socket.socketpair()
         self._witness = os.fork()
         if self._witness == 0:
@@ -47,7 +49,7 @@ class Relay:
 
     def forward(self, child: subprocess.Popen[bytes], timeout_s: float) -> None:
         """Wait for one signal, or for the child's exit."""
-        caught = signal.sigtimedwait({*_RELAYED, signal.SIGCHLD}, timeout_s)
+        caught = signal.sigtimedwait({*self._relayed, signal.SIGCHLD}, timeout_s)
         self._stops_seen |= caught is not None and caught.si_signo in _STOPS
         if caught and caught.si_signo in _RELAYED and not self._reached_the_group(caught.si_signo):
             child.send_signal(caught.si_signo)
@@ -57,6 +59,16 @@ class Relay:
             self._line.send(bytes([signum]))
             return self._line.recv(1) == b"\1"
         return False
+
+
+def pass_on(status: int) -> int:
+    """Die of the signal that the command died of, as a shell expects. Otherwise return the status."""
+    if status < 0:
+        with log.ignoring(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    return 128 - status if status < 0 else status
 
 
 def _bear_witness(line: socket.socket) -> None:

@@ -16,6 +16,7 @@ from lit_gpuguard.api.strategy import REGISTERED
 from lit_gpuguard.frameworks.threestudio import secrets
 from lit_gpuguard.frameworks.threestudio.block import Block, read_block
 from lit_gpuguard.pytorch_lightning import EvenSteps, HangWatchdog, SafeDDP
+from lit_gpuguard.recovery import launch_time
 from lit_gpuguard.settings import TIMEOUTS, Settings, is_disabled
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.patching import wrap
@@ -34,6 +35,7 @@ class _Launch:
 def install() -> None:
     import threestudio.utils.config as config
 
+    launch_time.pin(config)
     config.ExperimentConfig = _accepting_our_block(config.ExperimentConfig)
     wrap(pl.Trainer, "__init__", _init_trainer)
 

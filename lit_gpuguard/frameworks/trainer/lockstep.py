@@ -1,7 +1,7 @@
 """How ``EvenSteps`` keeps the ranks' loops together.
 
 Loaders with a length get the shortest rank's, from which Lightning works out when to validate. Beyond that, the ranks
-agree at each fetch. These patches run outside the boundary, since their collectives fail with the job.
+agree at each fetch. ``patches`` calls in from Lightning's loops.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any, Callable
 
 from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis.words import count, name_ranks
-from lit_gpuguard.frameworks.trainer.agreement import gather, largest
+from lit_gpuguard.rank.peers import Peers
+from lit_gpuguard.recovery import random_state
 from lit_gpuguard.system import log
-from lit_gpuguard.system.patching import wrap
 from lit_gpuguard.system.terminal import say
 
 _COUNT_LEFTOVERS_FOR_S = 2.0
@@ -29,27 +29,27 @@ class _Stopping(Exception):
 class Lockstep:
     """The agreement of one Trainer call."""
 
-    running: Lockstep | None = None
-
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Any, peers: Peers) -> None:
+        self.trainer, self._peers = trainer, peers
         self._wants_to_stop = self._has_agreed_to_stop = False
         self._told: set[str] = set()
 
-    def begin(self) -> None:
-        trainer, fit_loop = self.trainer, self.trainer.fit_loop
-        fetcher = upstream.FETCHER.of(upstream.find_owner(trainer, upstream.FETCHER))
-        wrap(upstream.find_owner(trainer, upstream.PARSE_BATCHES), upstream.PARSE_BATCHES.name, _parse, is_hot=True)
-        wrap(fetcher, "__next__", _fetch, is_hot=True)
-        wrap(type(fit_loop.epoch_loop), "advance", _advance, is_hot=True)
-        wrap(type(fit_loop.epoch_loop.val_loop), "run", _then_agree_on_stop, is_hot=True)
-        for name in ("on_run_start", "on_advance_start", "on_advance_end"):
-            wrap(type(fit_loop), name, _then_agree_on_stop, is_hot=True)
-        Lockstep.running = self
+    def run_batch(self, advance: Callable[[], None]) -> None:
+        with log.ignoring(_Stopping):
+            advance()
+        self.hide_stop()
+
+    def fetch(self, fetcher: Any, draw: Callable[[Any], Any]) -> Any:
+        trainer = self.trainer
+        if fetcher is upstream.LOOPS_FETCHER.of(trainer.fit_loop):
+            return self.fetch_for_training(fetcher, draw)
+        if fetcher is upstream.LOOPS_FETCHER.of(trainer.predict_loop):
+            return draw(fetcher)
+        return self.fetch_for_evaluation(fetcher, draw)
 
     def shorten(self, stage: str, length: float, parse: Callable[[float], float]) -> float:
         """The number of batches that every rank can give."""
-        lengths = gather(self.trainer, length)
+        lengths = self._peers.gather(length)
         batches = parse(min(lengths))
         if max(lengths) < math.inf and batches == min(lengths):  # or a limit leaves out more anyway
             self._tell(stage, [(int(own - batches), True) for own in lengths])
@@ -57,7 +57,7 @@ class Lockstep:
 
     def fetch_for_training(self, fetcher: Any, draw: Callable[[Any], Any]) -> Any:
         batch = _draw(fetcher, draw)
-        is_out, is_last, stops = largest(self.trainer, [batch is _END, fetcher.done, self.hide_stop()])
+        is_out, is_last, stops = self._peers.largest([batch is _END, fetcher.done, self.hide_stop()])
         if stops and self._stop():
             raise _Stopping
         if is_out or is_last:
@@ -72,12 +72,12 @@ class Lockstep:
         item, skipped = _draw(fetcher, draw), 0
         while True:
             loader = math.inf if item is _END else item[2]
-            furthest, hindmost = largest(self.trainer, [loader, -loader])
+            furthest, hindmost = self._peers.largest([loader, -loader])
             if furthest == -hindmost or furthest == math.inf:
                 break
             while item is not _END and item[2] < furthest:
                 item, skipped = _draw(fetcher, draw), skipped + 1
-            self._tell("evaluation", gather(self.trainer, (skipped, True)))
+            self._tell("evaluation", self._peers.gather((skipped, True)))
         if furthest < math.inf:
             return item
         if hindmost > -math.inf:
@@ -85,7 +85,7 @@ class Lockstep:
         raise StopIteration
 
     def agree_on_stop(self) -> None:
-        if largest(self.trainer, [self.hide_stop()])[0]:
+        if self._peers.largest([self.hide_stop()])[0]:
             self._stop()
 
     def hide_stop(self) -> bool:
@@ -104,11 +104,14 @@ class Lockstep:
         """A stream tells its length only to whoever reads it, and may have no end."""
         if stage in self._told:
             return
+        generators = random_state.list_default_generators(self._peers.device)
+        before = random_state.RandomState.take(generators)
         left, deadline, is_all = int(in_hand), time.monotonic() + _COUNT_LEFTOVERS_FOR_S, False
         while not is_all and time.monotonic() < deadline:
             is_all = _draw(fetcher, draw) is _END
             left += not is_all
-        self._tell(stage, gather(self.trainer, (left, is_all)))
+        before.put(generators)  # how many batches it has read depends on the clock
+        self._tell(stage, self._peers.gather((left, is_all)))
 
     def _tell(self, stage: str, leftovers: list[tuple[int, bool]]) -> None:
         """``leftovers`` has each rank's count, and whether that is all of them."""
@@ -128,38 +131,3 @@ def _draw(fetcher: Any, draw: Callable[[Any], Any]) -> Any:
     with log.ignoring(StopIteration):
         return draw(fetcher)
     return _END
-
-
-def _parse(parse: Callable[..., float], stage: Any, length: float, limit: float) -> float:
-    if Lockstep.running is None:
-        return parse(stage, length, limit)
-    name = "training" if stage == "train" else "evaluation"
-    return Lockstep.running.shorten(name, length, lambda shortest: parse(stage, shortest, limit))
-
-
-def _fetch(draw: Callable[[Any], Any], fetcher: Any) -> Any:
-    lockstep = Lockstep.running
-    if lockstep is None:
-        return draw(fetcher)
-    trainer = lockstep.trainer
-    if fetcher is upstream.LOOPS_FETCHER.of(trainer.fit_loop):
-        return lockstep.fetch_for_training(fetcher, draw)
-    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    if any(fetcher is upstream.LOOPS_FETCHER.of(loop) for loop in loops):
-        return lockstep.fetch_for_evaluation(fetcher, draw)
-    return draw(fetcher)  # of another Trainer, inside a hook
-
-
-def _advance(advance: Callable[..., None], loop: Any, /, *args: Any, **kwargs: Any) -> None:
-    with log.ignoring(_Stopping):
-        advance(loop, *args, **kwargs)
-    if Lockstep.running is not None and Lockstep.running.trainer is loop.trainer:
-        Lockstep.running.hide_stop()
-
-
-def _then_agree_on_stop(method: Callable[..., Any], loop: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Hooks outside the batches may ask to stop too, and Lightning looks at the flag before it next fetches."""
-    result = method(loop, *args, **kwargs)
-    if Lockstep.running is not None and Lockstep.running.trainer is loop.trainer:
-        Lockstep.running.agree_on_stop()
-    return result

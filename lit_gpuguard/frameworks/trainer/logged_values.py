@@ -7,13 +7,12 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from lit_gpuguard import upstream
 from lit_gpuguard.checks.measurer import Measurer
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Frame, LoggedKey
+from lit_gpuguard.frameworks.trainer.call import current
 from lit_gpuguard.rank import frames
 from lit_gpuguard.system.boundary import contained
-from lit_gpuguard.system.patching import wrap
 
 
 @dataclass
@@ -31,16 +30,20 @@ class _Key:
 class LoggedValues:
     """The keys of one Trainer call. Lightning makes one object for each key, and only synchronised ones are hooked."""
 
-    running: LoggedValues | None = None
-
     def __init__(self, trainer: Any, measurer: Measurer | None) -> None:
         self.trainer, self.measurer = trainer, measurer
         self.keys: dict[tuple[str, str], _Key] = {}
         self.last_reduced = ""
 
-    def begin(self) -> None:
-        wrap(upstream.LOGGED_VALUE.of(upstream.find_owner(self.trainer, upstream.LOGGED_VALUE)), "__init__", _init)
-        LoggedValues.running = self
+    def follow(self, logged: Any) -> None:
+        """Take in the object that Lightning has made for a key."""
+        meta = logged.meta
+        line = stacks.user_frame(frames.stack_of(sys._getframe()))
+        self.find(meta, line)
+        is_synced = meta.sync.should and not meta.sync.rank_zero_only and meta.sync.group is None
+        if is_synced or not logged.is_tensor:  # a metric synchronises by itself
+            logged.update = functools.partial(_call, _before_update, logged.update, logged, line)
+            logged.compute = functools.partial(_call, _before_compute, logged.compute, logged, line)
 
     def describe(self) -> tuple[LoggedKey, ...]:
         monitors = {getattr(callback, "monitor", None): _public_name(callback) for callback in self.trainer.callbacks}
@@ -65,21 +68,9 @@ class LoggedValues:
             self.measurer.note_reduction(key.name, key.frame, self.trainer.global_step)
 
 
-def _init(init: Callable[..., None], logged: Any, /, *args: Any, **kwargs: Any) -> None:
-    init(logged, *args, **kwargs)
-    values, meta = LoggedValues.running, logged.meta
-    if values is None:
-        return
-    line = stacks.user_frame(frames.stack_of(sys._getframe()))
-    values.find(meta, line)
-    is_synced = meta.sync.should and not meta.sync.rank_zero_only and meta.sync.group is None
-    if is_synced or not logged.is_tensor:  # a metric synchronises by itself
-        logged.update = functools.partial(_call, _before_update, logged.update, logged, line)
-        logged.compute = functools.partial(_call, _before_compute, logged.compute, logged, line)
-
-
 def _call(note: Callable[..., bool], method: Callable[..., Any], logged: Any, line: Frame | None, *args: Any) -> Any:
-    values = LoggedValues.running
+    call = current.get()
+    values = call.logged if call is not None else None
     reduces = values is not None and note(values, logged, line, *args)
     if values is None or values.measurer is None or not reduces:
         return method(*args)

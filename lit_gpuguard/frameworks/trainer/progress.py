@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import traceback
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -18,11 +17,10 @@ from lit_gpuguard.system import boundary, log
 from lit_gpuguard.system.files import source_line
 
 if TYPE_CHECKING:
-    from lit_gpuguard.frameworks.trainer.following import Following
+    from lit_gpuguard.frameworks.trainer.call import TrainerCall
 
 _KEPT_EPOCHS = 64
 _KEPT_EVALUATIONS = 4
-_numbers = itertools.count()
 _TRAINING = STAGES.index("training")
 
 
@@ -54,12 +52,9 @@ class Progress(Training):
 
     is_framework = makes_group = True
 
-    def __init__(self, number: int | None = None) -> None:
-        self.number = next(_numbers) if number is None else number
-        """With ``calls``, it tells a script's Trainer calls apart, and is the same in each rank and after a restart."""
-        self.calls = 0
+    def __init__(self) -> None:
         self.trainer: Any = None
-        self.following: Following | None = None
+        self.call: TrainerCall | None = None
         self._heartbeat: Any = None
         self._steps: Any = None
         self._epochs: Any = None
@@ -75,7 +70,7 @@ class Progress(Training):
         self._steps_without_gradients: deque[int] = deque(maxlen=KEPT_STEPS_WITHOUT_GRADIENTS)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Progress, (self.number,), {"calls": self.calls}
+        return Progress, ()
 
     def attach(self, trainer: Any, heartbeat: Any) -> None:
         self._first_epoch, self._pass, self._stage = None, _Pass(), ""
@@ -84,10 +79,7 @@ class Progress(Training):
         self.trainer, self._heartbeat = trainer, heartbeat
 
     def detach(self) -> None:
-        following = self.following
-        self.trainer = self.following = self._heartbeat = self._steps = self._epochs = None
-        if following is not None:
-            following.end()
+        self.trainer = self.call = self._heartbeat = self._steps = self._epochs = None
 
     @boundary.contained
     def train_start(self) -> None:
@@ -147,12 +139,12 @@ class Progress(Training):
             self._pass.cut_at = line
 
     def take_measurements(self) -> Measurements | None:
-        following = self.following
-        return following.measurer.take() if following and following.measurer else None
+        call = self.call
+        return call.measurer.take() if call and call.measurer else None
 
     def record(self, stack: Stack) -> TrainingRecord | None:
-        following = self.following
-        record = following.record(stack) if following else TrainingRecord()
+        call = self.call
+        record = call.record(stack) if call else TrainingRecord()
         return record._replace(steps_without_gradients=tuple(self._steps_without_gradients.copy()))
 
     def position(self) -> tuple[str | None, int | None]:

@@ -42,6 +42,8 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    if "_GPUGUARD_NEST" in os.environ:
+        _start("lit_gpuguard.launchers.nesting")
     if "_GPUGUARD_RUN" in os.environ:
         sys.meta_path.insert(0, _AtFirstImportOfTorch())
     if "_GPUGUARD_FIRST_RANK" in os.environ:

@@ -1,0 +1,166 @@
+"""Where a Trainer's state lies."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+
+from lit_gpuguard import upstream
+from lit_gpuguard.checks.model_state import as_ddp
+from lit_gpuguard.recovery.object_graph import ObjectGraph
+from lit_gpuguard.recovery.objects import Attributes
+from lit_gpuguard.system.patching import replaced
+
+_FOREIGN = {"Trainer", "Strategy", "Logger", "Profiler", "ProgressBar", "Timer", "LightningOptimizer", "_Loop"}
+"""Lightning's classes whose insides belong to the process. What state they have is named below."""
+_TRAINER_OPTIONS = (
+    *("should_stop", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps"),
+    *("val_check_batch", "val_check_interval", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs"),
+    *("limit_train_batches", "limit_val_batches"),
+)
+
+
+def find_sharding(trainer: Any) -> str | None:
+    """Why the state cannot be copied, if it is sharded."""
+    strategy = trainer.strategy
+    if _is_a(strategy, "DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAStrategy", "XLAFSDPStrategy"):
+        return f"{type(strategy).__name__} shards the training state"
+    if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers):
+        return "the optimizer shards its state"
+    if any(type(weight).__name__ in ("DTensor", "FlatParameter") for weight in trainer.lightning_module.parameters()):
+        return "the model is sharded"
+    return None
+
+
+def list_loaders(trainer: Any) -> list[Any]:
+    combined = upstream.TRAINING_LOADER.of(trainer.fit_loop)
+    return [] if combined is None else list(combined.flattened)
+
+
+def is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+class TrainerState:
+    """The graph of a Trainer's objects, and the few things that lie outside it. Make it as training starts."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._first_wrapper = weakref.ref(trainer.strategy.model)
+        self.graph = ObjectGraph(_list_roots(trainer), self.list_weights(), _is_foreign)
+
+    def list_weights(self) -> list[torch.Tensor]:
+        """Parameters and saved buffers, and any other tensor that an optimizer trains."""
+        trainer = self._trainer
+        weights = {id(weight): weight for weight in self.list_trained()}
+        for part in trainer.lightning_module.modules():
+            unsaved = upstream.UNSAVED_BUFFERS.of(part)
+            buffers = [buffer for name, buffer in part.named_buffers(recurse=False) if name not in unsaved]
+            weights |= {id(weight): weight for weight in (*part.parameters(recurse=False), *buffers)}
+        return list(weights.values())
+
+    def list_trained(self) -> list[torch.Tensor]:
+        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        return [weight for group in groups for weight in group["params"]]
+
+    def list_moments(self) -> list[torch.Tensor]:
+        states = [state for optimizer in self._trainer.optimizers for state in optimizer.state.values()]
+        values = [value for state in states if isinstance(state, dict) for value in state.values()]
+        return [value for value in values if isinstance(value, torch.Tensor)]
+
+    def find_reduced(self) -> set[int]:
+        """The ids of the parameters that DDP keeps equal, and of their optimizers' moments."""
+        ddp = as_ddp(self._trainer.strategy.model)
+        reduced = set(map(id, upstream.DDP_PARAMETERS.of(ddp))) if ddp is not None else set()
+        for optimizer in self._trainer.optimizers:
+            for weight, state in optimizer.state.items():
+                if id(weight) in reduced and isinstance(state, dict):
+                    reduced.update(map(id, state.values()))
+        return reduced
+
+    def read_extras(self) -> dict[str, Any]:
+        trainer = self._trainer
+        extras = {
+            "counters": [counter.state_dict() for counter in upstream.list_loop_counters(trainer)],
+            "timers": [timer.state_dict() for timer in trainer.callbacks if _is_a(timer, "Timer")],
+            "is_wrapped_anew": trainer.strategy.model is not self._first_wrapper(),
+            "syncs_buffers": getattr(as_ddp(trainer.strategy.model), "require_forward_param_sync", None),
+            "gradients": [],
+        }
+        if not trainer.lightning_module.automatic_optimization:  # only the script knows whether it accumulates
+            extras["gradients"] = [(weight, weight.grad) for weight in self.list_trained() if weight.grad is not None]
+        return extras
+
+    def write_extras(self, extras: dict[str, Any]) -> None:
+        trainer = self._trainer
+        for counter, saved in zip(upstream.list_loop_counters(trainer), extras["counters"]):
+            counter.load_state_dict(saved)
+        for timer, saved in zip([timer for timer in trainer.callbacks if _is_a(timer, "Timer")], extras["timers"]):
+            timer.load_state_dict(saved)
+        for weight, gradient in extras["gradients"]:
+            weight.grad = gradient
+
+    def write_wrapper(self, extras: dict[str, Any]) -> None:
+        """Give DDP the parameters that the script had given it. Call it after the last overlay."""
+        strategy = self._trainer.strategy
+        if extras["is_wrapped_anew"] and as_ddp(strategy.model) is not None:
+            strategy.model = self._trainer.lightning_module
+            with _without_first_broadcast():
+                strategy.configure_ddp()
+        if extras["syncs_buffers"] is not None:
+            strategy.model.require_forward_param_sync = extras["syncs_buffers"]
+
+
+def _list_roots(trainer: Any) -> dict[str, Any]:
+    fit_loop, strategy = trainer.fit_loop, trainer.strategy
+    epoch_loop = fit_loop.epoch_loop
+    roots = {
+        "model": trainer.lightning_module,
+        "optimization": Attributes(
+            strategy, "optimizers", "lr_scheduler_configs", *upstream.names(upstream.COMM_STATE)
+        ),
+        "precision": trainer.precision_plugin,
+    }
+    seen: Counter[str] = Counter()
+    for callback in trainer.callbacks:
+        name = type(callback).__name__
+        roots[f"{name}[{seen[name]}]"] = callback
+        seen[name] += 1
+    roots |= {f"loader[{number}]": loader for number, loader in enumerate(list_loaders(trainer))}
+    roots |= {"datamodule": trainer.datamodule, "trainer": trainer, "strategy": strategy}
+    roots |= {f"logger[{number}]": logger for number, logger in enumerate(trainer.loggers)}
+    roots |= {f"optimizer[{number}]": each for number, each in enumerate(upstream.WRAPPED_OPTIMIZERS.of(strategy))}
+    roots |= {
+        "options": Attributes(trainer, *_TRAINER_OPTIONS),
+        "fit_loop": Attributes(fit_loop, "max_epochs", "min_epochs", "max_batches", upstream.SKIPS_BACKWARD.name),
+        "limits": Attributes(epoch_loop, "max_steps", "min_steps"),
+        "epoch_loop": Attributes(epoch_loop, *upstream.names(*upstream.EPOCH_LOOP_STATE), always_saved=True),
+        "validation": Attributes(epoch_loop.val_loop, *upstream.names(*upstream.VALIDATION_STATE), always_saved=True),
+        "metrics": Attributes(
+            upstream.LOGGER_CONNECTOR.of(trainer), *upstream.names(*upstream.METRICS_STATE), always_saved=True
+        ),
+    }
+    return {name: root for name, root in roots.items() if root is not None}
+
+
+def _is_foreign(value: Any) -> bool:
+    """A loader with ``state_dict`` keeps its own state, and torch's own has none that ``Position`` does not see to."""
+    if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+        return True
+    if isinstance(value, torch.utils.data.DataLoader):
+        return is_stateful(value)
+    return any(kind.__name__ in _FOREIGN and "lightning" in kind.__module__ for kind in type(value).__mro__)
+
+
+def _is_a(value: Any, *names: str) -> bool:
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def _without_first_broadcast() -> contextlib.AbstractContextManager[None]:
+    """A new DDP overwrites each rank's buffers with those of rank 0."""
+    return replaced(sys.modules[upstream.FIRST_BROADCAST.owner], upstream.FIRST_BROADCAST.name, lambda *_, **__: None)

@@ -1,0 +1,101 @@
+"""Short digests of tensors, which tell whether one has changed, and whether two ranks hold the same."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+
+SAMPLED_WORDS = 1024
+_LARGEST_SUMMED_ARRAY = 256 << 20
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a plain tensor with memory of its own: not sparse, quantised, lazy or on the meta device."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    is_special = value.is_quantized or value.is_meta or value.is_nested
+    return value.layout is torch.strided and not is_special
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def to_bytes(tensor: torch.Tensor) -> bytearray:
+    """The content of a flat tensor on any device. It needs no NumPy."""
+    content = bytearray(tensor.numel() * tensor.element_size())
+    if content:
+        torch.frombuffer(content, dtype=tensor.dtype).copy_(tensor)
+    return content
+
+
+def of_storages(storages: Sequence[torch.UntypedStorage], summed: Container[int] = ()) -> list[str]:
+    """Digest an even sample of each storage. Those whose index is in ``summed`` are also added up whole.
+
+    Each device is read once, however many storages it has.
+    """
+    samples: dict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
+    for index, storage in enumerate(storages):
+        samples[storage.device][index] = _sample(storage, index in summed)
+    digests = [""] * len(storages)
+    for of_device in samples.values():
+        content, start = memoryview(to_bytes(torch.cat(list(of_device.values())))), 0
+        for index, sample in of_device.items():
+            end = start + 4 * sample.numel()
+            digests[index] = f"{digest(content[start:end])}-{storages[index].nbytes()}"
+            start = end
+    return digests
+
+
+def of_tensor(tensor: torch.Tensor) -> str:
+    """A digest of the values alone, whatever else their storage holds."""
+    values = tensor.detach().reshape(-1)
+    sample = values[:: _stride(values.numel())].clone(memory_format=torch.contiguous_format)
+    return f"{digest(to_bytes(as_bytes(sample.untyped_storage())))}-{tuple(tensor.shape)}"
+
+
+def of_array(array: Any) -> str:
+    """NumPy counts no writes, so all of an array is read unless it is very large."""
+    sample = digest(array.flat[:: _stride(array.size)].tobytes())
+    if array.nbytes > _LARGEST_SUMMED_ARRAY or array.itemsize not in (1, 2, 4, 8):
+        return f"{sample}-{array.shape}"
+    return f"{sample}-{array.shape}-{array.view(f'u{array.itemsize}').sum(dtype='u8')}"
+
+
+def digest(content: bytes | bytearray | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def has_nan(tensors: Sequence[torch.Tensor], sampled: bool = False) -> bool:
+    """With ``sampled``, look only at a part of each tensor that is on the CPU, where reading all of it is slow."""
+    found: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if is_dense(tensor) and tensor.is_floating_point() and tensor.numel():
+            values = tensor.detach()
+            if sampled and values.is_cpu and values.is_contiguous():
+                values = values.view(-1)[:: _stride(values.numel())]
+            if values.is_cpu and values.dtype is torch.float16:  # torch 2.0 has no maximum of these
+                values = values.float()
+            found[tensor.device].append(values.max().isnan())
+    return any(torch.stack(flags).any().item() for flags in found.values())
+
+
+def _sample(storage: torch.UntypedStorage, is_summed: bool) -> torch.Tensor:
+    content = as_bytes(storage)
+    whole_words = content.numel() // 4 * 4
+    words = content[:whole_words].view(torch.int32)
+    parts = [words[:: _stride(words.numel())]]
+    if whole_words < content.numel():
+        parts.append(content[whole_words:].int())
+    if is_summed and words.numel() > SAMPLED_WORDS:
+        parts.append(words.sum(dtype=torch.int32).view(1))
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _stride(length: int) -> int:
+    """An odd stride, so that the sample does not keep to one column of a matrix."""
+    return -(-length // SAMPLED_WORDS) | 1

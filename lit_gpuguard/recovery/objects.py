@@ -1,0 +1,172 @@
+"""The kinds of Python object that hold a training's state, and how to read and write each."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import enum
+import functools
+import numbers
+import pathlib
+import random
+import sys
+import sysconfig
+import types
+from typing import Any, cast
+
+import torch
+
+from lit_gpuguard.diagnosis.stacks import is_user_file
+from lit_gpuguard.system import log
+
+CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+_SCALARS = (
+    *(type(None), str, bytes, numbers.Number, range, enum.Enum, pathlib.PurePath),
+    *(datetime.date, datetime.timedelta, torch.dtype, torch.device),
+)
+_RESOURCE_PACKAGES = {
+    *("_io", "_thread", "threading", "queue", "multiprocessing", "concurrent", "subprocess", "socket", "tempfile"),
+    *("logging", "tqdm", "rich", "matplotlib", "fsspec", "h5py", "sqlite3", "lmdb", "lit_gpuguard"),
+    *("wandb", "tensorboard", "tensorboardX", "mlflow", "comet_ml", "neptune", "clearml", "aim", "optuna", "viser"),
+}
+_RESOURCE_MODULES = ("torch.utils.tensorboard", "torch.cuda.streams", "torch.cuda.graphs", "torch.profiler")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class Attributes:
+    """Stands for some attributes of an object whose others are no state."""
+
+    def __init__(self, target: Any, *names: str, always_saved: bool = False) -> None:
+        self.target, self.always_saved = target, always_saved
+        self.names = [name for name in names if hasattr(target, name)]
+
+
+def is_scalar(value: Any) -> bool:
+    return _is_scalar_class(cast(Any, type(value)))
+
+
+def is_resource(value: Any) -> bool:
+    """Whether it belongs to its process, as a file, a thread or a logger does. A restart makes its own."""
+    return _is_resource_class(cast(Any, type(value)))
+
+
+def is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(value) is numpy.ndarray and not value.dtype.hasobject
+
+
+def is_generator(value: Any) -> bool:
+    """Whether it is a generator of random numbers that has a state."""
+    if isinstance(value, (torch.Generator, random.Random)):
+        return not isinstance(value, random.SystemRandom)
+    numpy_random = sys.modules.get("numpy.random")
+    return numpy_random is not None and isinstance(value, (numpy_random.Generator, numpy_random.RandomState))
+
+
+def is_script_scope(owner: Any) -> bool:
+    """Whether the owner's fields are a script's variables, and not an object's attributes."""
+    return isinstance(owner, (types.FunctionType, types.ModuleType, type))
+
+
+def has_fields(value: Any) -> bool:
+    """Whether state may lie behind this object. Of functions, classes and modules, only the user's own count."""
+    if isinstance(value, types.FunctionType):
+        return is_user_file(value.__code__.co_filename)
+    if isinstance(value, types.ModuleType):
+        return _is_user_module(value)
+    if isinstance(value, type):
+        return _is_user_module(sys.modules.get(value.__module__))
+    if isinstance(value, (Attributes, types.SimpleNamespace, types.MethodType, functools.partial)):
+        return True
+    return _instances_have_fields(cast(Any, type(value)))
+
+
+def read_fields(owner: Any) -> dict[str, Any]:
+    """The owner's attributes. A function's fields are the variables that it closes over, and the globals it names."""
+    if isinstance(owner, Attributes):
+        return {name: getattr(owner.target, name) for name in owner.names}
+    if isinstance(owner, types.FunctionType):
+        fields = {name: owner.__globals__[name] for name in _names_in(owner.__code__) if name in owner.__globals__}
+        for name, cell in zip(owner.__code__.co_freevars, owner.__closure__ or ()):
+            with log.ignoring(ValueError):  # it has no value yet
+                fields[name] = cell.cell_contents
+        return fields
+    if isinstance(owner, types.MethodType):
+        return {"__self__": owner.__self__, "__func__": owner.__func__}
+    if isinstance(owner, functools.partial):
+        return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
+    if isinstance(owner, types.ModuleType):
+        return {name: value for name, value in vars(owner).items() if not name.startswith("__")}
+    if isinstance(owner, type):
+        own = {name: value for name, value in vars(owner).items() if callable(value) or not name.startswith("__")}
+        return {**own, "__bases__": owner.__bases__}
+    return {**vars(owner), "__class__": type(owner)}
+
+
+def write_field(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, Attributes):
+        setattr(owner.target, name, value)
+    elif isinstance(owner, types.FunctionType):
+        cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or ()))
+        if name in cells:
+            cells[name].cell_contents = value
+        else:
+            owner.__globals__[name] = value
+    elif isinstance(owner, type):
+        setattr(owner, name, value)
+    elif name == "__class__":  # lazy modules and parametrizations change it
+        object.__setattr__(owner, name, value)
+    elif not isinstance(owner, (types.MethodType, functools.partial)):
+        vars(owner)[name] = value  # past a `__setattr__`, which would register a parameter twice
+
+
+def refill(container: Any, content: Any) -> None:
+    """Change a container in place, so that all who refer to it see the new content."""
+    container.clear()
+    if isinstance(container, (dict, set)):
+        container.update(content)
+    else:
+        container.extend(content)
+
+
+def is_refillable(value: Any) -> bool:
+    return isinstance(value, (dict, list, set, collections.deque))
+
+
+def _is_user_module(module: types.ModuleType | None) -> bool:
+    if module is None:
+        return False
+    file = vars(module).get("__file__")
+    if isinstance(file, str):
+        return is_user_file(file) and not module.__name__.startswith(("torch.", "lit_gpuguard"))
+    return vars(module).get("__name__") == "__main__"
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_scalar_class(kind: type) -> bool:
+    is_numpy_bool = kind.__module__ == "numpy" and kind.__name__.startswith("bool")
+    return issubclass(kind, _SCALARS) or is_numpy_bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_resource_class(kind: type) -> bool:
+    modules = [str(base.__module__) for base in kind.__mro__]
+    return any(name.partition(".")[0] in _RESOURCE_PACKAGES or name.startswith(_RESOURCE_MODULES) for name in modules)
+
+
+@functools.lru_cache(maxsize=4096)
+def _instances_have_fields(kind: type) -> bool:
+    if not kind.__dictoffset__ or _is_resource_class(kind):
+        return False
+    if kind.__module__ == "argparse":
+        return kind.__name__ == "Namespace"
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return not file.startswith(_STANDARD_LIBRARY) or "-packages/" in file
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    nested = [
+        name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names_in(constant)
+    ]
+    return tuple(name for name in (*code.co_names, *nested) if not name.startswith("__"))

@@ -1,0 +1,174 @@
+"""Pickling state with the tensors' memory left out, so that each tensor is copied just once, straight into a slot."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import marshal
+import pickle
+import threading
+import types
+from typing import Any, Callable
+
+import torch
+
+from lit_gpuguard import upstream
+from lit_gpuguard.recovery import fingerprints, objects, random_state
+from lit_gpuguard.recovery.object_graph import ObjectGraph, Path
+
+_PLAIN = {type(None), bool, float, str, bytes, list, tuple, dict}
+_SMALLEST_ID = 1 << 20
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+
+
+class ResourceError(pickle.PicklingError):
+    """The value holds a file, a thread or the like."""
+
+
+class Storages:
+    """The memory that some pickles refer to, each by its index. Tied weights share theirs."""
+
+    def __init__(self) -> None:
+        self.all: list[torch.UntypedStorage] = []
+        self._indices: dict[object, int] = {}
+
+    def add(self, storage: torch.UntypedStorage, kind: type) -> int:
+        index = self._indices.setdefault((storage.device, storage.data_ptr(), storage.nbytes(), kind), len(self.all))
+        if index == len(self.all):
+            self.all.append(storage)
+        return index
+
+
+def dump_checkpoint(checkpoint: object, storages: Storages) -> bytes:
+    """The ``data.pkl`` of ``torch.save``'s archive."""
+    return _CheckpointPickler(storages).dumps(checkpoint)
+
+
+def dump_state(state: object, storages: Storages, graph: ObjectGraph | None) -> bytes:
+    """Objects that the graph knows are stored as their paths."""
+    return _StatePickler(storages, graph).dumps(state)
+
+
+class _CheckpointPickler(pickle.Pickler):
+    """Refers to storages as ``_save`` does, in https://github.com/pytorch/pytorch/blob/main/torch/serialization.py"""
+
+    def __init__(self, storages: Storages, protocol: int = torch.serialization.DEFAULT_PROTOCOL) -> None:
+        self._file, self._storages = io.BytesIO(), storages
+        super().__init__(self._file, protocol)
+
+    def dumps(self, value: object) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if type(value) in _PLAIN:
+            return None
+        if isinstance(value, torch.storage.TypedStorage):
+            storage, length = upstream.UNTYPED_STORAGE.of(value), upstream.STORAGE_SIZE.of(value)()
+            kind = getattr(torch, upstream.STORAGE_TYPE_NAME.of(value)())
+        elif isinstance(value, torch.UntypedStorage):
+            storage, length, kind = value, value.nbytes(), torch.UntypedStorage
+        else:
+            return None
+        return "storage", kind, str(self._storages.add(storage, kind)), "cpu", length
+
+
+class _StatePickler(_CheckpointPickler):
+    def __init__(self, storages: Storages, graph: ObjectGraph | None) -> None:
+        super().__init__(storages, protocol=4)
+        self._graph = graph
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if type(value) in _PLAIN:
+            return None
+        graph = self._graph
+        if type(value) is int:
+            path = graph.path_of_id(value) if graph and value > _SMALLEST_ID else None
+            return ("id", path) if path else None
+        if graph and not _is_importable(value) and (path := graph.path_of(value)):
+            return "known", path
+        stored = super().persistent_id(value)
+        if stored is None:
+            return None
+        index = int(stored[2])
+        return "storage", index, getattr(value, "dtype", None), self._storages.all[index].is_cuda
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is torch.Tensor and _is_small_view(value):
+            return value.detach().clone().__reduce_ex__(4)
+        if kind is torch.Generator:
+            return _make_generator, (value.device, random_state.read(value))
+        if kind is types.ModuleType:
+            return importlib.import_module, (value.__name__,)
+        if kind is types.FunctionType and not _is_importable(value) and objects.has_fields(value):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return _make_function, (marshal.dumps(value.__code__), value.__module__, value.__defaults__, cells)
+        if kind in _LOCKS:
+            return _make_lock, (kind is not type(threading.Lock()),)
+        if objects.is_resource(value) and not isinstance(value, tuple):
+            raise ResourceError(kind.__name__)
+        return NotImplemented
+
+
+class StateUnpickler(pickle.Unpickler):
+    """Reads what ``dump_state`` wrote. Tensors that were on a GPU go to ``device``."""
+
+    def __init__(
+        self, pickled: bytes, read: Callable[[int], bytearray], follow: Callable[[Path], Any], device: torch.device
+    ) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._read, self._follow, self._device = read, follow, device
+        self._storages: dict[int, torch.UntypedStorage] = {}
+
+    def persistent_load(self, stored: tuple[Any, ...]) -> Any:
+        if stored[0] == "known":
+            return self._follow(stored[1])
+        if stored[0] == "id":
+            return id(self._follow(stored[1]))
+        _, index, dtype, was_on_gpu = stored
+        if index not in self._storages:
+            content = self._read(index)
+            memory = torch.empty(len(content), dtype=torch.uint8, device=self._device if was_on_gpu else "cpu")
+            if content:
+                memory.copy_(torch.frombuffer(content, dtype=torch.uint8))
+            self._storages[index] = memory.untyped_storage()
+        return torch.storage.TypedStorage(
+            wrap_storage=self._storages[index], dtype=dtype or torch.uint8, _internal=True
+        )
+
+
+def _is_importable(value: Any) -> bool:
+    return isinstance(value, (type, types.FunctionType)) and "<" not in value.__qualname__ and _has_its_name(value)
+
+
+def _has_its_name(value: Any) -> bool:
+    try:
+        found = importlib.import_module(value.__module__)
+        for name in value.__qualname__.split("."):
+            found = getattr(found, name)
+    except (ImportError, AttributeError):
+        return False
+    return found is value
+
+
+def _is_small_view(tensor: torch.Tensor) -> bool:
+    """A slice of the data set would bring all of that with it."""
+    if not fingerprints.is_dense(tensor):
+        return False
+    return tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size() + (1 << 20)
+
+
+def _make_generator(device: torch.device, state: str) -> torch.Generator:
+    generator = torch.Generator(device.type)
+    random_state.write(generator, state)
+    return generator
+
+
+def _make_function(code: bytes, module: str, defaults: Any, values: list[Any]) -> types.FunctionType:
+    cells = tuple(types.CellType(value) for value in values)
+    return types.FunctionType(marshal.loads(code), vars(importlib.import_module(module)), None, defaults, cells)
+
+
+def _make_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()

@@ -1,0 +1,71 @@
+"""One rank's changes, as files of a copy. ``overlay`` reads them back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lit_gpuguard.recovery import object_graph, pickles
+from lit_gpuguard.recovery.object_graph import Field, ObjectGraph, Path
+from lit_gpuguard.system import boundary, log
+
+_LARGEST_DATASET_FIELD = 16 << 20
+"""More than this is a cache, which a restart fills again."""
+
+
+class RankState:
+    """Pickles the changes in a graph. A value that cannot be pickled is left out, and remembered in ``unsaved``."""
+
+    def __init__(self, graph: ObjectGraph) -> None:
+        self.graph = graph
+        self._skipped: set[tuple[Path, str]] = set()
+        self._lost: list[Path] = list(graph.iterators)
+
+    @property
+    def unsaved(self) -> list[str]:
+        """What may be state, and is in no copy."""
+        return [object_graph.describe(path) for path in self._lost]
+
+    def dump(self, extras: dict[str, Any], storages: pickles.Storages) -> dict[str, bytes]:
+        """``extras`` is whatever else the framework needs back."""
+        changes = self.graph.find_changes()
+        for field in self._kept(changes.fields):
+            if self._is_of_dataset(field):
+                self._skip_if_unfit(field, _LARGEST_DATASET_FIELD)
+
+        def dump_fields() -> bytes:
+            kept = changes._replace(fields=list(self._kept(changes.fields)), contents=[])
+            return pickles.dump_state((kept, extras), storages, self.graph)
+
+        contents = pickles.dump_state(changes.contents, storages, None)
+        try:
+            return {"contents": contents, "fields": dump_fields()}
+        except Exception as error:
+            if boundary.is_from_signal_handler(error):
+                raise
+            log.ignored(error)
+        for field in self._kept(changes.fields):
+            self._skip_if_unfit(field, float("inf"))
+        return {"contents": contents, "fields": dump_fields()}
+
+    def _kept(self, fields: list[Field]) -> Iterator[Field]:
+        return (field for field in fields if (field.owner, field.name) not in self._skipped)
+
+    def _is_of_dataset(self, field: Field) -> bool:
+        return isinstance(self.graph.owner_at(field.owner), torch.utils.data.Dataset)
+
+    def _skip_if_unfit(self, field: Field, most_bytes: float) -> None:
+        storages = pickles.Storages()
+        try:
+            size = len(pickles.dump_state(field.value, storages, self.graph))
+            if size + sum(storage.nbytes() for storage in storages.all) <= most_bytes:
+                return
+        except pickles.ResourceError as error:
+            log.ignored(error)
+        except Exception as error:
+            log.ignored(error)
+            self._lost.append((*field.owner, field.name))
+        log.debug("no copy has %s", object_graph.describe((*field.owner, field.name)))
+        self._skipped.add((field.owner, field.name))
