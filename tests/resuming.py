@@ -6,7 +6,7 @@ import re
 from harness import PROGRAMS
 
 RESUMABLE = PROGRAMS / "resumable.py"
-EACH_STEP = {"frameworks.trainer.rescue.copying._SHARE_OF_TIME": 1e9}
+EACH_STEP = {"frameworks.trainer.recovery.copies._SHARE_OF_TIME": 1e9}
 """The model is so small that 1% of the time would pay for one copy in hundreds of steps."""
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 SAMPLED_WORDS = 1024
-_LARGEST_SUMMED_ARRAY = 256 << 20
+_LARGEST_READ_ARRAY = 64 << 20
 
 
 def is_dense(value: Any) -> bool:
@@ -61,9 +62,9 @@ def of_tensor(tensor: torch.Tensor) -> str:
 def of_array(array: Any) -> str:
     """NumPy counts no writes, so all of an array is read unless it is very large."""
     sample = digest(array.flat[:: _stride(array.size)].tobytes())
-    if array.nbytes > _LARGEST_SUMMED_ARRAY or array.itemsize not in (1, 2, 4, 8):
+    if array.nbytes > _LARGEST_READ_ARRAY or not array.flags.c_contiguous:
         return f"{sample}-{array.shape}"
-    return f"{sample}-{array.shape}-{array.view(f'u{array.itemsize}').sum(dtype='u8')}"
+    return f"{sample}-{array.shape}-{zlib.crc32(array.reshape(-1).view('u1'))}"
 
 
 def digest(content: bytes | bytearray | memoryview) -> str:
@@ -92,7 +93,10 @@ def _sample(storage: torch.UntypedStorage, is_summed: bool) -> torch.Tensor:
     if whole_words < content.numel():
         parts.append(content[whole_words:].int())
     if is_summed and words.numel() > SAMPLED_WORDS:
-        parts.append(words.sum(dtype=torch.int32).view(1))
+        # By rows and by columns, since one sum would not show that a value has moved.
+        in_rows = words.numel() // SAMPLED_WORDS * SAMPLED_WORDS
+        rows = words[:in_rows].view(-1, SAMPLED_WORDS)
+        parts += [rows.sum(0, dtype=torch.int32), rows.sum(1, dtype=torch.int32), words[in_rows:]]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 

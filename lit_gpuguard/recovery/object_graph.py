@@ -30,6 +30,7 @@ _DEEPEST_CONTAINER = 8
 _MOST_OBJECTS = 100_000
 _SAVED_CONSTANT_BYTES = 8 << 20
 """Small tensors are saved although they have not changed, since a script without a seed would draw others."""
+_SUMMED_ON_CPU_BYTES = 16 << 20
 _ABSENT = object()
 
 
@@ -48,6 +49,8 @@ class Content(NamedTuple):
     value: Any
     requires_grad: bool = False
     is_constant: bool = False
+    is_rebound: bool = False
+    """The tensor has got other memory, through ``.data``. It may share that with others."""
 
 
 class Changes(NamedTuple):
@@ -68,6 +71,8 @@ class _Known:
     container_ids: dict[str, int] = field(default_factory=dict)
     changed_fields: set[str] = field(default_factory=set)
     fingerprint: object = None
+    layout: object = None
+    """Where a tensor's values lay."""
     has_changed: bool = False
     is_saved_anyway: bool = False
 
@@ -90,6 +95,7 @@ class ObjectGraph:
         self._owners: dict[Path, _Known] = {}
         self._holders: list[_Known] = []
         """Tensors, arrays and generators."""
+        self._memory_holders: dict[object, Path] = {}
         self._folders: list[Field] = []
         self._search()
         for known in self._owners.values():
@@ -106,6 +112,10 @@ class ObjectGraph:
         """Scripts use ``id(parameter)`` as a key, and the twin has another id."""
         known = self._known.get(number)
         return known.path if known and known.get() is not None else None
+
+    def path_of_memory(self, storage: torch.UntypedStorage) -> Path | None:
+        """A tensor that has had this memory from the start, as of the last ``find_changes``."""
+        return self._memory_holders.get(_address(storage))
 
     def owner_at(self, path: Path) -> Any:
         """The object that had this path at the start."""
@@ -181,6 +191,7 @@ class ObjectGraph:
             if known.path is None or self._is_foreign(value):
                 continue
             if _holds_content(value):
+                known.layout = _layout(value)
                 self._holders.append(known)
                 continue
             if isinstance(value, Iterator) and not objects.is_resource(value):
@@ -259,7 +270,9 @@ class ObjectGraph:
                 found.append((known, fingerprints.of_array(value)))
             else:
                 known.has_changed = True
-        digests = fingerprints.of_storages([tensor.untyped_storage() for _, tensor in tensors])
+        storages = [tensor.untyped_storage() for _, tensor in tensors]
+        summed = {index for index, each in enumerate(storages) if each.is_cuda or each.nbytes() <= _SUMMED_ON_CPU_BYTES}
+        digests = fingerprints.of_storages(storages, summed)
         for (known, tensor), digest in zip(tensors, digests):
             version = None if tensor.is_inference() else upstream.TENSOR_VERSION.of(tensor)
             found.append((known, (digest, version, tensor.requires_grad)))
@@ -268,13 +281,20 @@ class ObjectGraph:
     def _find_changed_contents(self) -> list[Content]:
         for known, fingerprint in self._read_fingerprints():
             known.has_changed = fingerprint != known.fingerprint
-        contents = []
+        contents, self._memory_holders = [], {}
         for known in self._holders:
             value = known.get()
-            if value is None or known.path is None or not (known.has_changed or known.is_saved_anyway):
+            if value is None or known.path is None:
+                continue
+            is_rebound = _layout(value) != known.layout
+            if isinstance(value, torch.Tensor) and not is_rebound and value.numel():
+                self._memory_holders.setdefault(_address(value.untyped_storage()), known.path)
+            known.has_changed |= is_rebound
+            if not known.has_changed and not known.is_saved_anyway:
                 continue
             if isinstance(value, torch.Tensor):
-                contents.append(Content(known.path, value.detach(), value.requires_grad, not known.has_changed))
+                is_constant = not known.has_changed
+                contents.append(Content(known.path, value.detach(), value.requires_grad, is_constant, is_rebound))
             elif objects.is_array(value):
                 contents.append(Content(known.path, value, is_constant=not known.has_changed))
             else:
@@ -291,6 +311,16 @@ def describe(path: Path) -> str:
 
 def _holds_content(value: Any) -> bool:
     return fingerprints.is_dense(value) or objects.is_array(value) or objects.is_generator(value)
+
+
+def _address(storage: torch.UntypedStorage) -> object:
+    return storage.device, storage.data_ptr(), storage.nbytes()
+
+
+def _layout(value: Any) -> object:
+    if not isinstance(value, torch.Tensor):
+        return None
+    return _address(value.untyped_storage()), value.storage_offset(), value.shape, value.stride(), value.dtype
 
 
 def _is_always_saved(owner: Any, name: str) -> bool:

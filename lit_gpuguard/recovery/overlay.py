@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +46,22 @@ class Overlay:
         if self._is_restart:
             fields += [field for field in changes.folders if os.path.isdir(field.value) and self._exists(field.owner)]
         contents = [content for content in contents if not content.is_constant or self._wants_constant(content)]
+        contents += changes.contents
         for path in [field.owner for field in fields] + [owner for owner, _ in changes.deleted]:
             self._follow(path)
         for content in contents:
             self._follow(content.path)
         return LoadedState(changes._replace(fields=fields, contents=contents), extras)
+
+    def apply_values(self, state: LoadedState, roots: Container[str]) -> None:
+        """Put back the tensors that have kept their shape, and the fields of these roots. It builds nothing new."""
+        for content in state.changes.contents:
+            target = self._follow(content.path)
+            if isinstance(target, torch.Tensor) and target.shape == content.value.shape:
+                _put_tensor(target, content._replace(requires_grad=target.requires_grad, is_rebound=False))
+        for field in state.changes.fields:
+            if field.owner[0] in roots:
+                self._put_field(field)
 
     def apply(self, state: LoadedState) -> None:
         changes = state.changes
@@ -116,7 +128,9 @@ def _put_content(target: Any, content: Content) -> None:
 
 def _put_tensor(target: torch.Tensor, content: Content) -> None:
     value = content.value
-    if target.shape != value.shape or target.dtype != value.dtype:
+    if content.is_rebound:
+        target.data = value
+    elif target.shape != value.shape or target.dtype != value.dtype:
         target.data = value.to(target.device)
     elif not (content.is_constant and torch.equal(target, value.to(target.device))):
         with torch.inference_mode(target.is_inference()), torch.no_grad():

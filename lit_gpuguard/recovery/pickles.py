@@ -17,6 +17,7 @@ from lit_gpuguard.recovery import fingerprints, objects, random_state
 from lit_gpuguard.recovery.object_graph import ObjectGraph, Path
 
 _PLAIN = {type(None), bool, float, str, bytes, list, tuple, dict}
+_MADE_WITH_CLASS = ("__dict__", "__weakref__", "_abc_impl")
 _SMALLEST_ID = 1 << 20
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
@@ -87,6 +88,10 @@ class _StatePickler(_CheckpointPickler):
             return ("id", path) if path else None
         if graph and not _is_importable(value) and (path := graph.path_of(value)):
             return "known", path
+        if graph and isinstance(value, torch.storage.TypedStorage):
+            path = graph.path_of_memory(upstream.UNTYPED_STORAGE.of(value))
+            if path is not None:
+                return "memory", path, value.dtype
         stored = super().persistent_id(value)
         if stored is None:
             return None
@@ -95,20 +100,33 @@ class _StatePickler(_CheckpointPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is torch.Tensor and _is_small_view(value):
+        if kind is torch.Tensor and self._is_small_view(value):
             return value.detach().clone().__reduce_ex__(4)
         if kind is torch.Generator:
             return _make_generator, (value.device, random_state.read(value))
         if kind is types.ModuleType:
             return importlib.import_module, (value.__name__,)
-        if kind is types.FunctionType and not _is_importable(value) and objects.has_fields(value):
+        if kind is types.FunctionType and not _is_importable(value):
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            return _make_function, (marshal.dumps(value.__code__), value.__module__, value.__defaults__, cells)
+            code, module = marshal.dumps(value.__code__), value.__globals__["__name__"]
+            return _make_function, (code, module, value.__defaults__, value.__kwdefaults__, cells)
+        if isinstance(value, type) and value.__module__ != "builtins" and not _is_importable(value):
+            # torch's parametrizations give a layer a class that is made on the spot.
+            members = {name: member for name, member in vars(value).items() if name not in _MADE_WITH_CLASS}
+            return kind, (value.__name__, value.__bases__, members)
+        if kind is property:
+            return property, (value.fget, value.fset, value.fdel)
         if kind in _LOCKS:
             return _make_lock, (kind is not type(threading.Lock()),)
         if objects.is_resource(value) and not isinstance(value, tuple):
             raise ResourceError(kind.__name__)
         return NotImplemented
+
+    def _is_small_view(self, tensor: torch.Tensor) -> bool:
+        """A slice of a large tensor would bring all of that with it."""
+        if not fingerprints.is_dense(tensor) or (self._graph and self._graph.path_of_memory(tensor.untyped_storage())):
+            return False
+        return tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size() + (1 << 20)
 
 
 class StateUnpickler(pickle.Unpickler):
@@ -126,6 +144,8 @@ class StateUnpickler(pickle.Unpickler):
             return self._follow(stored[1])
         if stored[0] == "id":
             return id(self._follow(stored[1]))
+        if stored[0] == "memory":
+            return _typed(self._follow(stored[1]).untyped_storage(), stored[2])
         _, index, dtype, was_on_gpu = stored
         if index not in self._storages:
             content = self._read(index)
@@ -133,9 +153,11 @@ class StateUnpickler(pickle.Unpickler):
             if content:
                 memory.copy_(torch.frombuffer(content, dtype=torch.uint8))
             self._storages[index] = memory.untyped_storage()
-        return torch.storage.TypedStorage(
-            wrap_storage=self._storages[index], dtype=dtype or torch.uint8, _internal=True
-        )
+        return _typed(self._storages[index], dtype or torch.uint8)
+
+
+def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.storage.TypedStorage:
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def _is_importable(value: Any) -> bool:
@@ -152,22 +174,17 @@ def _has_its_name(value: Any) -> bool:
     return found is value
 
 
-def _is_small_view(tensor: torch.Tensor) -> bool:
-    """A slice of the data set would bring all of that with it."""
-    if not fingerprints.is_dense(tensor):
-        return False
-    return tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size() + (1 << 20)
-
-
 def _make_generator(device: torch.device, state: str) -> torch.Generator:
     generator = torch.Generator(device.type)
     random_state.write(generator, state)
     return generator
 
 
-def _make_function(code: bytes, module: str, defaults: Any, values: list[Any]) -> types.FunctionType:
+def _make_function(code: bytes, module: str, defaults: Any, named_defaults: Any, values: list[Any]) -> Any:
     cells = tuple(types.CellType(value) for value in values)
-    return types.FunctionType(marshal.loads(code), vars(importlib.import_module(module)), None, defaults, cells)
+    function = types.FunctionType(marshal.loads(code), vars(importlib.import_module(module)), None, defaults, cells)
+    function.__kwdefaults__ = named_defaults
+    return function
 
 
 def _make_lock(is_reentrant: bool) -> Any:

@@ -19,7 +19,7 @@ def read(generator: Any) -> Any:
         return to_bytes(generator.get_state()).hex()
     if isinstance(generator, random.Random):
         return generator.getstate()
-    if hasattr(generator, "bit_generator"):
+    if not hasattr(generator, "get_state"):
         return generator.bit_generator.state
     return generator.get_state()
 
@@ -32,7 +32,7 @@ def write(generator: Any, state: Any) -> None:
             generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
     elif isinstance(generator, random.Random):
         _write_python(generator, state)
-    elif hasattr(generator, "bit_generator"):
+    elif not hasattr(generator, "get_state"):
         generator.bit_generator.state = state
     else:
         generator.set_state(tuple(state) if isinstance(state, list) else state)

@@ -35,11 +35,14 @@ class RankState:
             if self._is_of_dataset(field):
                 self._skip_if_unfit(field, _LARGEST_DATASET_FIELD)
 
+        rebound = [content for content in changes.contents if content.is_rebound]
+        in_place = [content for content in changes.contents if not content.is_rebound]
+
         def dump_fields() -> bytes:
-            kept = changes._replace(fields=list(self._kept(changes.fields)), contents=[])
+            kept = changes._replace(fields=list(self._kept(changes.fields)), contents=rebound)
             return pickles.dump_state((kept, extras), storages, self.graph)
 
-        contents = pickles.dump_state(changes.contents, storages, None)
+        contents = pickles.dump_state(in_place, storages, None)
         try:
             return {"contents": contents, "fields": dump_fields()}
         except Exception as error:

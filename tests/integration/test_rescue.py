@@ -1,13 +1,15 @@
 """``rescue``: a checkpoint however the job ends, from which the training goes on as if nothing had happened."""
 
+import lzma
 import os
+import shutil
 import signal
 import subprocess
 
 import pytest
 import torch
 from conftest import on_each_device
-from harness import LIGHTNING, TORCH
+from harness import LIGHTNING, ROOT, TORCH, wait_for
 from resuming import EACH_STEP, first_steps, start, undisturbed
 
 RESCUE = {"rescue": True}
@@ -20,7 +22,7 @@ def rescued(lab):
 
 def assert_resumes_to(lab, weights, step, **options):
     job = start(lab, ckpt_path=str(rescued(lab)), **options).wait()
-    assert job.status == 0 and first_steps(job) == [step] and "very batch" not in job.output, job.output
+    assert job.status == 0 and first_steps(job) == [step] and "resumed exactly" in job.output, job.output
     assert lab.weights() == weights
 
 
@@ -121,6 +123,53 @@ def test_without_rescue_the_verdict_names_the_last_checkpoint(lab):
     job = start(lab, saves_every=4, faults=[["kill", "step", 1, 11]])
     lab.assert_verdict(job, "rank_killed", [1])
     assert "Last checkpoint: saved/epoch=0-step=8.ckpt (step 8, 3 steps lost)" in job.output, job.output
+
+
+def test_a_rescue_of_release_0_2_resumes(lab):
+    """The file was written by that release at step 11, perhaps on a processor that rounds otherwise."""
+    stored = lzma.decompress((ROOT / "tests/fixtures/rescue-format-1.ckpt.xz").read_bytes())
+    start(lab, guard=None, saves_every=24).wait()
+    expected = torch.load(next(lab.folder.glob("saved/*")))["state_dict"]
+    lab.clear()
+    (lab.folder / "old.ckpt").write_bytes(stored)
+    job = start(lab, ckpt_path="old.ckpt", saves_every=24).wait()
+    assert job.status == 0 and first_steps(job) == [11] and "release 0.2" in job.output, job.output
+    torch.testing.assert_close(torch.load(next(lab.folder.glob("saved/*")))["state_dict"], expected)
+
+
+def test_a_copy_of_the_file_resumes_without_running_its_pickles(lab):
+    weights = undisturbed(lab)
+    start(lab, settings=RESCUE, faults=[["throw", "step", 1, 11]]).wait()
+    lab.assert_nothing_left()
+    shutil.copy(rescued(lab), lab.folder / "downloaded.ckpt")
+    job = start(lab, ckpt_path="downloaded.ckpt").wait()
+    assert job.status == 0 and "resumed, but" in job.output and "is a copy of the one" in job.output, job.output
+    assert lab.weights() == weights
+
+
+def test_the_copy_outlives_its_whole_node(lab):
+    weights = undisturbed(lab)
+    job = start(lab, settings=RESCUE, constants={}, faults=[["block", "step", 0, 11]]).wait_for_output("planted")
+    wait_for(lambda: list(lab.folder.rglob("rescue.ckpt")))
+    for sentinel in lab.sentinels():
+        sentinel.kill()
+    os.killpg(job.pid, signal.SIGKILL)
+    lab.assert_nothing_left()
+    assert_resumes_to(lab, weights, torch.load(rescued(lab))["global_step"])
+
+
+def test_the_verdict_and_the_alert_do_not_wait_for_the_disk(lab):
+    slow_disk = "import os, time\ndef fsync(fd):\n    while not os.path.exists(GO): time.sleep(0.02)\nos.fsync = fsync"
+    startup = lab.script(f"GO = {str(lab.folder / 'go')!r}\n{slow_disk}")
+    settings = RESCUE | {"on_incident": "touch alerted"}
+    job = start(lab, env={"TEST_STARTUP_FILE": str(startup)}, settings=settings, faults=[["kill", "step", 1, 11]])
+    job.wait_for_output("Rescued: ")
+    wait_for((lab.folder / "alerted").exists)
+    assert job.status is None and not list(lab.folder.rglob("rescue.ckpt"))
+    lab.script("", "go")
+    job.wait()
+    lab.assert_nothing_left()
+    assert f"(step {torch.load(rescued(lab))['global_step']}, " in job.output, job.output
 
 
 @pytest.fixture

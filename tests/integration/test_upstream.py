@@ -49,7 +49,10 @@ def test_an_attribute_exists(attribute):
     if version_of(attribute.owner) < attribute.since or (attribute.needs_cuda_build and not torch.version.cuda):
         pytest.skip("the guard does without it on this stack")
     for owner in map(resolve, in_each_namespace(attribute.owner)):
-        assert hasattr(owner, attribute.name) or is_set_on_instances(owner, attribute.name)
+        instance = (
+            owner(accelerator="cpu", logger=False) if attribute is upstream.ROOT_FOLDER else owner
+        )  # a helper sets it
+        assert hasattr(instance, attribute.name) or is_set_on_instances(owner, attribute.name)
 
 
 @functools.cache

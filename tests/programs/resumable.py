@@ -49,14 +49,14 @@ def kill_soon(model):
 
 
 def kill_in_next_copy(model):
-    from lit_gpuguard.frameworks.trainer.rescue.serialising import Serialised
+    from lit_gpuguard.recovery import snapshotter
 
-    def copy_half(serialised, files):
-        for memory in list(files.values())[::2]:
+    def copy_half(storages, places):
+        for memory in list(places.values())[::2]:
             memory[:] = b"\xff" * len(memory)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    Serialised.copy_to = copy_half
+    snapshotter._copy_storages = copy_half
 
 
 def kill_in_next_save(model):
@@ -121,7 +121,6 @@ class Model(Base):
         self.net = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1))
         self.means = torch.nn.Parameter(torch.zeros(2, 6))
         self.automatic_optimization = options.variant != "manual"
-        self.has_stepped = False
 
     def setup(self, stage):
         random.seed(self.global_rank)
@@ -129,9 +128,9 @@ class Model(Base):
         torch.manual_seed(self.global_rank)
 
     def training_step(self, batch, index):
-        if not self.has_stepped and self.global_rank == 0:
+        if "TEST_HAS_STEPPED" not in os.environ and self.global_rank == 0:  # a resume would restore an attribute
             say(f"first step is {self.global_step} at {time.time()}")
-        self.has_stepped = True
+        os.environ["TEST_HAS_STEPPED"] = "1"
         reach("step", self)
         batch = torch.cat(batch) if options.data == "two" else batch
         loss = self.loss(batch) * (1 + random.random() + numpy.random.rand()) + (self.means - batch[0]).square().mean()

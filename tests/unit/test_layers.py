@@ -9,6 +9,7 @@ from harness import ROOT
 
 PACKAGE = ROOT / "lit_gpuguard"
 BASE = {"errors", "upstream", "system", "settings", "diagnosis"}
+RUNTIME = {*BASE, "launchers", "link", "rank", "checks", "recovery"}
 MAY_IMPORT = {
     "errors": set(),
     "upstream": set(),
@@ -16,16 +17,19 @@ MAY_IMPORT = {
     "settings": {"errors", "system"},
     "diagnosis": {"upstream", "system"},
     "supervisor": {"diagnosis", "settings", "system"},
-    "link": BASE,
-    "report": BASE,
+    "launchers": BASE,
+    "report": {*BASE, "checks"},
     "gpu": BASE,
-    "rescue": BASE,
     "alerts": BASE,
     "postmortem": {*BASE, "report"},
-    "rank": {*BASE, "link"},
+    "link": {*BASE, "checks", "recovery"},
+    "rank": RUNTIME - {"recovery"},
+    "checks": {*BASE, "rank"},
+    "recovery": {*BASE, "launchers", "rank"},
     "jit": {*BASE, "rank"},
-    "sentinel": {*BASE, "supervisor", "link", "report", "gpu", "rescue", "alerts"},
-    "plugin": {*BASE, "link", "rank", "jit", "gpu", "rescue", "alerts"},
+    "sentinel": {*RUNTIME, "supervisor", "report", "gpu", "alerts"} - {"rank"},
+    "frameworks": {*RUNTIME, "api", "jit", "gpu", "pytorch_lightning"},
+    "api": {*RUNTIME, "frameworks", "jit", "gpu"},
 }
 PURE = {"__future__", "collections", "dataclasses", "enum", "functools", "itertools", "math", "re", "typing"}
 PURE |= {"statistics"}
@@ -48,7 +52,7 @@ def imports(layer):
 def test_a_layer_imports_only_those_below_it(layer):
     found = list(imports(layer))
     assert {path[1] for path in found if path[0] == "lit_gpuguard"} <= {layer, *MAY_IMPORT[layer]}
-    assert layer == "plugin" or not any("lightning" in path[0] for path in found)
+    assert layer in ("api", "frameworks") or not any("lightning" in path[0] for path in found)
 
 
 @pytest.mark.parametrize("module", ["frameworks.plain", "rank.early", "sentinel.main", "cli"])
@@ -59,10 +63,22 @@ def test_what_runs_before_torch_or_beside_it_does_not_import_it(module):
 
 
 def test_every_folder_is_a_layer_or_an_entry_point():
-    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} - set(MAY_IMPORT) == {"cli", "threestudio"}
+    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} - set(MAY_IMPORT) == {"cli"}
 
 
-@pytest.mark.parametrize("layer", ["diagnosis", "supervisor"])
+def test_recovery_knows_no_framework():
+    assert not [file.name for file in PACKAGE.glob("recovery/*.py") if "trainer" in file.read_text().lower()]
+
+
+def test_only_one_file_patches_the_trainers_loops():
+    patchers = {file.name for file in PACKAGE.glob("frameworks/trainer/**/*.py") if "wrap(" in file.read_text()}
+    assert patchers == {"patches.py", "guard.py", "curves.py"}  # the last two patch signals and loggers
+
+
+JUDGEMENTS = ["checks/comparison", "checks/mixed_metrics", "checks/replicas", "checks/slow_rank", "recovery/retry"]
+
+
+@pytest.mark.parametrize("layer", ["diagnosis", "supervisor", *JUDGEMENTS])
 def test_the_judgements_do_no_io_and_read_no_clock(layer):
     assert {path[0] for path in imports(layer)} <= {"lit_gpuguard", *PURE}
     assert {path[2] for path in imports(layer) if path[:2] == ["lit_gpuguard", "system"]} <= {"log"}

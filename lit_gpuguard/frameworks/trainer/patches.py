@@ -230,7 +230,10 @@ def _fetch(draw: Original, fetcher: Any) -> Any:
         return draw(fetcher)
     batch = draw(fetcher) if call.lockstep is None else call.lockstep.fetch(fetcher, draw)
     if call.recovery is not None and call.recovery.step_notes.is_open and _is_for_training(call, fetcher):
-        call.recovery.step_notes.note_batch([batch, fetcher.batches])
+        fetched = [batch, *fetcher.batches]
+        if hasattr(fetcher, "combined_loader"):  # from Lightning 2.1, each comes with a count that training ignores
+            fetched = [item[0] for item in fetched]
+        call.recovery.step_notes.note_batch(fetched)
     return batch
 
 

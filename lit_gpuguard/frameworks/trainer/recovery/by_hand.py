@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any, Callable
 from lit_gpuguard import upstream
 from lit_gpuguard.frameworks.trainer.recovery import CHECKPOINT_KEY
 from lit_gpuguard.frameworks.trainer.recovery.checkpoint import restore_late, without_hooks
-from lit_gpuguard.frameworks.trainer.recovery.resume import Resume, ResumeFromCheckpoint, ResumeFromCopy
+from lit_gpuguard.frameworks.trainer.recovery.resume import Resume, ResumeFromCheckpoint, ResumeFromCopy, tell
 from lit_gpuguard.recovery.archive import Archive, Milestone, RankPart
-from lit_gpuguard.system.terminal import say
 
 if TYPE_CHECKING:
     from lit_gpuguard.frameworks.trainer.recovery.fit import FitRecovery
@@ -51,8 +50,7 @@ class _ResumeByHand(ResumeFromCopy):
             return super().begin()
         if self.manifest.began_afresh:
             _load_ordinary_part(fit, lambda: restore_late(fit.trainer, self.path), self.manifest.has_hooks_state)
-        if fit.trainer.is_global_zero:
-            say(f"resumed, but only as Lightning does from {self.path}, since {problem}.")
+        tell(fit, f"resumed, but only as Lightning does from {self.path}, since {problem}.")
         return None
 
 

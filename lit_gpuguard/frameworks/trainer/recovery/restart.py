@@ -11,7 +11,7 @@ from lit_gpuguard import launchers, upstream
 from lit_gpuguard.checks.model_state import as_ddp
 from lit_gpuguard.frameworks.trainer.recovery import curves, identification, outputs
 from lit_gpuguard.frameworks.trainer.recovery.checkpoint import restore_late
-from lit_gpuguard.frameworks.trainer.recovery.resume import Resume, ResumeFromCopy, refuse
+from lit_gpuguard.frameworks.trainer.recovery.resume import Resume, ResumeFromCopy, refuse, tell
 from lit_gpuguard.launchers import slurm
 from lit_gpuguard.rank import slow
 from lit_gpuguard.rank.session import session
@@ -19,7 +19,6 @@ from lit_gpuguard.recovery import RESCUE_FILE, Place, choice, fingerprints, jour
 from lit_gpuguard.recovery.identity import Identity
 from lit_gpuguard.recovery.journal import FitRecord, Save
 from lit_gpuguard.system import boundary, log
-from lit_gpuguard.system.terminal import say
 
 if TYPE_CHECKING:
     from lit_gpuguard.frameworks.trainer.recovery.fit import FitRecovery
@@ -155,8 +154,9 @@ class Restart:
         saves = self._record.saves
         fit.saves.continue_from(saves, [save.path for save in saves if save.step <= trainer.global_step])
         fit.curves.rewind_to_step(upstream.LOGGER_STEP.of(trainer.fit_loop.epoch_loop))
-        self._say(
-            f"resumed, but from the script's own checkpoint, {_LOSES}. It goes on from step {trainer.global_step}."
+        tell(
+            self._fit,
+            f"resumed, but from the script's own checkpoint, {_LOSES}. It goes on from step {trainer.global_step}.",
         )
 
     def _give_up_on(self, record: FitRecord, by_hand: Resume | None) -> Resume | None:
@@ -177,7 +177,7 @@ class Restart:
             refuse(self._fit, f"{reason}. Beginning again could overwrite its checkpoints")
         self._fit.curves.set_aside()
         self._record.is_finished = False
-        self._say(f"cannot resume: {reason}. It begins again, which overwrites nothing.")
+        tell(self._fit, f"cannot resume: {reason}. It begins again, which overwrites nothing.")
 
     def _find_own_checkpoint(self, record: FitRecord) -> Save | None:
         """The newest that every rank can read. It has only rank 0's weights, so all ranks must hold the same."""
@@ -201,7 +201,10 @@ class Restart:
         common = set.intersection(*map(set, self._peers.gather(readable)))
         newest = max(common, key=lambda save: (save.step, save.path.endswith(RESCUE_FILE)), default=None)
         if newest is not None and not newest.path.endswith(RESCUE_FILE):
-            self._say(f"resumed, but from the script's own checkpoint, {_LOSES}. It goes on from step {newest.step}.")
+            tell(
+                self._fit,
+                f"resumed, but from the script's own checkpoint, {_LOSES}. It goes on from step {newest.step}.",
+            )
         return newest.path if newest else None
 
     def _rewind_curves(self, resume: ResumeFromCopy) -> None:
@@ -235,10 +238,6 @@ class Restart:
                 raise
             log.debug("the fit cannot be identified", exc_info=error)
             return Identity({"model class": os.urandom(8).hex()}, {}, {})
-
-    def _say(self, message: str) -> None:
-        if self._peers.rank == 0:
-            say(message)
 
 
 def _find_open_records(report_dir: str | None) -> list[FitRecord]:

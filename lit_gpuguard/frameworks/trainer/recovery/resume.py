@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, NoReturn
 
 from lit_gpuguard import upstream
 from lit_gpuguard.errors import ResumeError
-from lit_gpuguard.frameworks.trainer.recovery.state import list_loaders
+from lit_gpuguard.frameworks.trainer.recovery.state import LIMIT_ROOTS, list_loaders, read_counters, write_counters
 from lit_gpuguard.rank import slow
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.recovery import fingerprints, first_step
@@ -16,7 +16,7 @@ from lit_gpuguard.recovery.archive import Archive, Milestone, RankPart
 from lit_gpuguard.recovery.first_step import Likeness, Step
 from lit_gpuguard.recovery.overlay import LoadedState, MissingObjectError, Overlay
 from lit_gpuguard.system import boundary, log
-from lit_gpuguard.system.terminal import say
+from lit_gpuguard.system.terminal import say, write
 
 if TYPE_CHECKING:
     from lit_gpuguard.frameworks.trainer.recovery.fit import FitRecovery
@@ -28,17 +28,25 @@ _DIFFERENCES = {
 }
 
 
+def tell(fit: FitRecovery, message: str) -> None:
+    """Say it once for the job, on a line of its own beside a progress bar."""
+    if fit.trainer.is_global_zero:
+        write("\n" if fit.trainer.progress_bar_callback else "")
+        say(message)
+
+
 def refuse(fit: FitRecovery, reason: str) -> NoReturn:
     """End the fit. All ranks call it together."""
-    if fit.trainer.is_global_zero:
-        say(f"cannot resume: {reason}.")
+    tell(fit, f"cannot resume: {reason}.")
     raise ResumeError(f"The fit cannot resume: {reason}.")
 
 
 class Resume:
-    """The state is put back twice: before the start hooks, so that they see it, and after them, which undoes them.
+    """The state comes back in three stages. A subclass knows where it comes from.
 
-    A subclass knows where the state comes from.
+    1. Before ``on_train_start``: the weights and the counts, which is what that hook sees in any resumed run.
+    2. After it: everything, so that the loaders are made and read as they were.
+    3. Before the first batch: everything again, which undoes what reading them has changed.
     """
 
     milestone = Milestone.BEFORE_BATCH
@@ -55,6 +63,9 @@ class Resume:
         self._watching = contextlib.ExitStack()
         self._entropy: list[int] = []
 
+    def put_weights_and_counts(self) -> None:
+        raise NotImplementedError
+
     def put_state(self, is_last: bool) -> None:
         raise NotImplementedError
 
@@ -63,14 +74,13 @@ class Resume:
         fit = self._fit
         with self._restoring():
             upstream.clear_restart_flags(fit.trainer)
-            self.put_state(is_last=self.milestone is Milestone.FINISHED)
-            self._step = fit.trainer.global_step
-            if self.milestone is Milestone.BEFORE_BATCH:
-                self._position.remake_loaders(self._saved_position)
-            self._position.put_random_state(self._saved_position)
+            self.put_weights_and_counts()
+        self._step = fit.trainer.global_step
+        if self.milestone is Milestone.FINISHED:
+            self.put_back_for_good()
         session.note_checkpoint(self.path, self._step)
         if self.milestone is not Milestone.BEFORE_BATCH:
-            self._say(f"resumed exactly: this fit had finished at step {self._step}, and is not trained again")
+            tell(self._fit, f"resumed exactly: this fit had finished at step {self._step}, and is not trained again")
         return self
 
     def enter_epoch(self) -> bool:
@@ -79,6 +89,9 @@ class Resume:
             return False
         self._is_epoch_ahead = False
         trainer = self._fit.trainer
+        with self._restoring():
+            self.put_state(is_last=False)
+            self._position.remake_loaders(self._saved_position)
         for loader in list_loaders(trainer):
             upstream.set_sampler_epoch(trainer, loader)
         if trainer.progress_bar_callback is not None:
@@ -118,13 +131,9 @@ class Resume:
             refuse(fit, f"step {self._step} gave the loss {now} where it had given {before}, so some state is lost")
         caveat = _DIFFERENCES.get(likeness, self._caveat)
         if caveat is None:
-            self._say(f"resumed exactly, from step {self._step}, with {self.path}")
+            tell(self._fit, f"resumed exactly, from step {self._step}, with {self.path}")
         else:
-            self._say(f"resumed, but {caveat}. It goes on from step {self._step}, with {self.path}")
-
-    def _say(self, message: str) -> None:
-        if self._fit.trainer.is_global_zero:
-            say(message)
+            tell(self._fit, f"resumed, but {caveat}. It goes on from step {self._step}, with {self.path}")
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
@@ -161,6 +170,11 @@ class ResumeFromCopy(Resume):
         with slow.paused("reading the rescued state"):
             problems = self._fit.call.peers.gather(self._find_own_problem())
         return next(filter(None, problems), None)
+
+    def put_weights_and_counts(self) -> None:
+        assert self._overlay is not None and self._loaded is not None
+        self._overlay.apply_values(self._loaded, LIMIT_ROOTS)
+        write_counters(self._fit.trainer, self._loaded.extras["counters"])
 
     def put_state(self, is_last: bool) -> None:
         state = self._fit.state
@@ -206,16 +220,18 @@ class ResumeFromCheckpoint(Resume):
         self._weights = {name: weight.detach().to("cpu", copy=True) for name, weight in weights}
         self._counters: list[dict[str, Any]] = []
 
-    def put_state(self, is_last: bool) -> None:
+    def put_weights_and_counts(self) -> None:
         trainer = self._fit.trainer
-        module, counters = trainer.lightning_module, upstream.list_loop_counters(trainer)
+        self._counters = read_counters(trainer)
+        self._saved_position["batches"] = upstream.find_batch_counter(trainer).current.ready
+        self.put_state(is_last=False)
+
+    def put_state(self, is_last: bool) -> None:
+        module = self._fit.trainer.lightning_module
         for name, weight in [*module.named_parameters(), *module.named_buffers()]:
             if name in self._weights and weight.shape == self._weights[name].shape:
                 weight.detach().copy_(self._weights[name])
-        self._counters = self._counters or [counter.state_dict() for counter in counters]
-        for counter, saved in zip(counters, self._counters):
-            counter.load_state_dict(saved)
-        self._saved_position["batches"] = upstream.find_batch_counter(trainer).current.ready
+        write_counters(self._fit.trainer, self._counters)
 
     def enter_epoch(self) -> bool:
         """The checkpoint lacks what the epoch's start hooks had set, so they run again."""

@@ -18,6 +18,8 @@ from lit_gpuguard.system.patching import replaced
 
 _FOREIGN = {"Trainer", "Strategy", "Logger", "Profiler", "ProgressBar", "Timer", "LightningOptimizer", "_Loop"}
 """Lightning's classes whose insides belong to the process. What state they have is named below."""
+LIMIT_ROOTS = ("fit_loop", "limits")
+"""They tell Lightning whether there is anything left to train."""
 _TRAINER_OPTIONS = (
     *("should_stop", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps"),
     *("val_check_batch", "val_check_interval", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs"),
@@ -44,6 +46,15 @@ def list_loaders(trainer: Any) -> list[Any]:
 
 def is_stateful(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def read_counters(trainer: Any) -> list[dict[str, Any]]:
+    return [counter.state_dict() for counter in upstream.list_loop_counters(trainer)]
+
+
+def write_counters(trainer: Any, counters: list[dict[str, Any]]) -> None:
+    for counter, saved in zip(upstream.list_loop_counters(trainer), counters):
+        counter.load_state_dict(saved)
 
 
 class TrainerState:
@@ -86,7 +97,7 @@ class TrainerState:
     def read_extras(self) -> dict[str, Any]:
         trainer = self._trainer
         extras = {
-            "counters": [counter.state_dict() for counter in upstream.list_loop_counters(trainer)],
+            "counters": read_counters(trainer),
             "timers": [timer.state_dict() for timer in trainer.callbacks if _is_a(timer, "Timer")],
             "is_wrapped_anew": trainer.strategy.model is not self._first_wrapper(),
             "syncs_buffers": getattr(as_ddp(trainer.strategy.model), "require_forward_param_sync", None),
@@ -98,8 +109,7 @@ class TrainerState:
 
     def write_extras(self, extras: dict[str, Any]) -> None:
         trainer = self._trainer
-        for counter, saved in zip(upstream.list_loop_counters(trainer), extras["counters"]):
-            counter.load_state_dict(saved)
+        write_counters(trainer, extras["counters"])
         for timer, saved in zip([timer for timer in trainer.callbacks if _is_a(timer, "Timer")], extras["timers"]):
             timer.load_state_dict(saved)
         for weight, gradient in extras["gradients"]:
