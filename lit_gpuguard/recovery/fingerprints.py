@@ -16,7 +16,9 @@ _LARGEST_READ_ARRAY = 64 << 20
 
 def is_dense(value: Any) -> bool:
     """Whether it is a plain tensor with memory of its own: not sparse, quantised, lazy or on the meta device."""
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # it only wraps other tensors
         return False
     is_special = value.is_quantized or value.is_meta or value.is_nested
     return value.layout is torch.strided and not is_special

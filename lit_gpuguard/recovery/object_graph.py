@@ -214,6 +214,8 @@ class ObjectGraph:
         """The value itself, or what its containers hold. No path leads into a set."""
         if objects.is_scalar(value):
             return
+        if isinstance(value, torch.Tensor) and not fingerprints.is_dense(value):
+            return  # it cannot be filled in place, and what is not known is saved whole
         if not isinstance(value, objects.CONTAINERS):
             yield path, value
         elif len(value) <= _LONGEST_SEARCHED_CONTAINER and depth < _DEEPEST_CONTAINER:
