@@ -18,7 +18,7 @@ from tiny import Tiny, fit
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from lit_gpuguard import SafeDDP
-from lit_gpuguard.frameworks.trainer.schedule import Schedule
+from lit_gpuguard.frameworks.trainer.call import current
 from lit_gpuguard.rank.session import session
 
 PAIRS, PLANTED_S = int(sys.argv[1]), float(sys.argv[2]) / 1e6
@@ -44,14 +44,14 @@ class Switching(Tiny):
 
     def switch(self) -> None:
         self.is_guarded = not self.is_guarded
-        strategy, reporter, schedule = self.trainer.strategy, session.reporter, Schedule.running
+        strategy, reporter, call = self.trainer.strategy, session.reporter, current.get()
         loop = self.trainer.fit_loop.epoch_loop
         if self.is_guarded:
             del strategy.on_train_batch_start, loop.advance
             _global_optimizer_post_hooks.update(self.optimizer_hooks)
-            for task in schedule.tasks:  # or their work would fall into the steps that are not timed
+            for task in call.tasks:  # or their work would fall into the steps that are not timed
                 task.due += len(self.times) - self.off_since
-            schedule.update()
+            call.reschedule()
             reporter.inspector._in_torch.release()
         else:
             strategy.on_train_batch_start = types.MethodType(pl.strategies.DDPStrategy.on_train_batch_start, strategy)

@@ -19,8 +19,8 @@ import torch.distributed.checkpoint as dcp
 from tiny import QUIET, Tiny
 
 from lit_gpuguard import SafeDDP
-from lit_gpuguard.frameworks.trainer.checkpoints import Checkpoints
-from lit_gpuguard.frameworks.trainer.rescue.copying import Copying
+from lit_gpuguard.frameworks.trainer.call import current
+from lit_gpuguard.frameworks.trainer.recovery.copies import CopyTask
 
 MEGABYTES, TENSORS, STEP_S = int(sys.argv[1]), 24, 0.1
 FIRST_COPIES, TIMED_COPIES = 2, 8 if MEGABYTES < 500 else 3
@@ -96,7 +96,8 @@ def describe_copies() -> list[str]:
     pauses = [ended - began for began, ended in timed]
     gaps = [later[1] - earlier[0] for earlier, later in zip(copies[FIRST_COPIES - 1 :], timed)]
     total = timed[-1][1] - start
-    memory = sum(os.fstat(slot.fd).st_size for slot in Checkpoints.running.copying._slots)
+    call = current.get()
+    memory = sum(call.peers.gather(sum(os.fstat(fd).st_size for fd in call.recovery._copies._snapshotter.fds)))
     return [
         f"Pause of rescue: {1e3 * statistics.median(pauses):.0f} ms",
         f"Its first copy: {1e3 * (copies[0][1] - copies[0][0]):.0f} ms",
@@ -107,7 +108,7 @@ def describe_copies() -> list[str]:
 
 
 if __name__ == "__main__":
-    Copying.before_batch = timing(Copying.before_batch)
+    CopyTask.before_batch = timing(CopyTask.before_batch)
     with tempfile.TemporaryDirectory() as root:
         strategy = SafeDDP(rescue=True, start_method="fork")
         trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=strategy, default_root_dir=root, **QUIET)

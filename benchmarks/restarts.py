@@ -38,7 +38,7 @@ def soak_script(seed: int) -> str | None:
     """The script has no line of the guard's, and no code for resuming."""
     rng = random.Random(seed)
     fault, program = rng.choice(FAULTS), rng.randrange(len(PROGRAMS))
-    rank = 0 if fault.startswith("kill_in") else rng.randrange(2)  # only rank 0 copies and writes
+    rank = 0 if fault.startswith("kill_in") else rng.randrange(2)  # only rank 0 saves
     point, step = rng.choice(
         [(point, rng.randrange(1, 18)) for point in ("step", "batch_end")] * 3 + [("validation", 8)]
     )
@@ -48,11 +48,9 @@ def soak_script(seed: int) -> str | None:
     if launcher == "torchrun":
         command += harness.torchrun(2)[1:]
     with new_lab() as lab:
-        job = resuming.start(lab, command, KIND, **options).wait()
+        job = resuming.start(lab, command, KIND, constants={}, **options).wait()
         lab.assert_nothing_left()
         is_right = job.status == 0 and len(lab.reports()) == 1 and lab.weights() == undisturbed(program)
-        if not is_right and job.status == 0 and "the script's own checkpoint" in job.output:
-            return f"it failed right after the script's own save, and went on from that: {options}"
         return None if is_right else f"{options}\n{job.output}"
 
 
@@ -80,7 +78,7 @@ def soak_studio(seed: int) -> str | None:
     fault = (rng.choice(["kill", "segfault", "block"]), rng.randrange(2), rng.randrange(2, 12))
     with new_lab() as lab:
         job, weights = run_studio(lab, fault)
-        is_right = job.status == 0 and "resuming from step" in job.output and weights == undisturbed_studio()
+        is_right = job.status == 0 and "resumed exactly" in job.output and weights == undisturbed_studio()
         return None if is_right else f"{fault}: {weights} for {undisturbed_studio()}\n{job.output}"
 
 

@@ -9,7 +9,8 @@ import lightning.pytorch as pl
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
-from lit_gpuguard.frameworks.trainer import schedule
+from lit_gpuguard.frameworks.trainer import patches
+from lit_gpuguard.frameworks.trainer.call import current
 from lit_gpuguard.rank.training import follow_optimizers
 from lit_gpuguard.system.patching import wrap
 
@@ -42,11 +43,11 @@ def extra_us(guarded: Action, stock: Action) -> dict[str, float]:
 
 
 def of_step(trainer: Any) -> dict[str, float]:
-    """Call it after a backward pass. The fit has no schedule afterwards."""
+    """Call it after a backward pass. The fit runs no task afterwards."""
     strategy, loop, optimizer = trainer.strategy, Loop(), trainer.optimizers[0]
     loss = torch.ones((), requires_grad=True)
-    wrap(Loop, "advance", schedule._advance, is_hot=True)
-    schedule.Schedule.running.loop, schedule.Schedule.running.due = loop, math.inf
+    wrap(Loop, "advance", patches._run_batch, is_hot=True)
+    current.get().due = math.inf
     follow_optimizers(strategy._progress)  # as with several ranks
     *_, after_step = _global_optimizer_post_hooks.values()
 

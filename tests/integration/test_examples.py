@@ -71,4 +71,4 @@ def test_the_demo_catches_its_fault(lab, fault):
 
 def test_the_demo_rescues_a_run(lab):
     job = lab.run(*GPUGUARD, "demo", "--fault=crash", "--restart")
-    assert job.status == 0 and "resuming from step" in job.output and "finished all 100 steps" in job.output, job.output
+    assert job.status == 0 and "resumed exactly" in job.output and "finished all 100 steps" in job.output, job.output

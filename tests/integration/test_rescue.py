@@ -176,7 +176,7 @@ def test_the_verdict_and_the_alert_do_not_wait_for_the_disk(lab):
 def small_disk(lab):
     disk = lab.folder / "disk"
     disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256k", "none", disk], capture_output=True).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk], capture_output=True).returncode:
         pytest.skip("needs the right to mount a file system")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)

@@ -49,9 +49,9 @@ def test_an_attribute_exists(attribute):
     if version_of(attribute.owner) < attribute.since or (attribute.needs_cuda_build and not torch.version.cuda):
         pytest.skip("the guard does without it on this stack")
     for owner in map(resolve, in_each_namespace(attribute.owner)):
-        instance = (
-            owner(accelerator="cpu", logger=False) if attribute is upstream.ROOT_FOLDER else owner
-        )  # a helper sets it
+        instance = owner
+        if attribute is upstream.ROOT_FOLDER:  # a helper of the Trainer sets it
+            instance = owner(accelerator="cpu", logger=False)
         assert hasattr(instance, attribute.name) or is_set_on_instances(owner, attribute.name)
 
 
