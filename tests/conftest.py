@@ -76,6 +76,14 @@ def count_gpus():
     return subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout.count("GPU ")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tests are the decisions, and the cross-section of real jobs that also runs on the oldest stack."""
+    for item in items:
+        if item.path.parent.name == "unit" or item.get_closest_marker("oldest"):
+            item.add_marker(pytest.mark.quick)
+
+
 def pytest_runtest_setup(item):
     if (mark := item.get_closest_marker("gpu")) and count_gpus() < (needed := mark.kwargs.get("count", 1)):
         pytest.skip(f"needs {needed} NVIDIA GPUs")

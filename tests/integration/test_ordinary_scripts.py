@@ -15,6 +15,12 @@ EXACT = [
     for file in ("algorithms", "hidden_state", "several_fits", "stock_features", "workflows")
     for name in re.findall(r"@case\ndef (\w+)", MAIN.with_name(f"{file}.py").read_text())
 ]
+EXACT.append("killed_after_a_nan")
+ON_OLDEST = {
+    *("curriculum_reloaded_every_two_epochs", "epoch_means_and_rows", "layers_added_while_training"),
+    *("seeds_that_skip_what_is_done", "shape_is_built_at_the_start_of_fit", "buffers_and_weights_of_each_rank"),
+    *("snapshot_ensemble_killed_in_export", "own_resume_from_last"),
+}
 
 
 def results(lab):
@@ -23,6 +29,7 @@ def results(lab):
 
 
 def undisturbed(lab, name):
+    lab.environment |= {"WANDB_ERROR_REPORTING": "false", "WANDB_CONFIG_DIR": str(lab.folder)}
     job = lab.run(MAIN, name)
     assert job.status == 0, job.output
     expected = results(lab)
@@ -42,7 +49,9 @@ def outcomes(job):
     return re.findall(r"^gpuguard: (resumed exactly|resumed, but|cannot resume)", job.output.replace("\r", "\n"), re.M)
 
 
-@pytest.mark.parametrize("name", [*EXACT, "killed_after_a_nan"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.oldest] * (name in ON_OLDEST)) for name in EXACT]
+)
 def test_a_restart_gives_the_undisturbed_results(lab, name):
     expected = undisturbed(lab, name)
     killed, restarted = submit(lab, name, 0), submit(lab, name, 1)

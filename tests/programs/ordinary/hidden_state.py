@@ -264,3 +264,35 @@ def frozen_copy_made_later():
 
     fit(model := Classifier(), Distil(), KillAt(20))
     result(weights=digest(model))
+
+
+@case
+def one_run_in_wandb():
+    """The offline files of both starts have one id, and each step once between them."""
+    import wandb
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    class Model(Classifier):
+        def training_step(self, batch, index):
+            self.log("loss", loss := self.loss(batch))
+            return loss
+
+    settings = wandb.Settings(mode="offline", x_disable_stats=True, x_disable_meta=True, console="off")
+    logger = pl.loggers.WandbLogger(save_dir=lab(), offline=True, settings=settings)
+    fit(Model(), KillAt(20), logger=logger, log_every_n_steps=1)
+    wandb.finish()
+    files, steps = sorted(lab().glob("wandb/offline-run-*/*.wandb")), []
+    for file in files:
+        for row in map(Record.FromString, read_records(file.read_bytes())):
+            values = {item.key or item.nested_key[0]: item.value_json for item in row.history.item}
+            steps += [int(values["trainer/global_step"])] if "loss" in values else []
+    result(ids=len({file.name for file in files}), steps=steps)
+
+
+def read_records(log):
+    """W&B's file is a log of LevelDB's, after a header of seven bytes. These runs fit into its first block."""
+    start = 7
+    while start < len(log):
+        length = int.from_bytes(log[start + 4 : start + 6], "little")
+        yield log[start + 7 : start + 7 + length]
+        start += 7 + length
