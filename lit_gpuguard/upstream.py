@@ -174,9 +174,10 @@ VALIDATION_STATE = (
     Attribute(_EVALUATION, "_has_run"),
     Attribute(_EVALUATION, "_seen_batches_per_dataloader", since=(2, 1)),
 )
-METRICS_STATE = tuple(
-    Attribute(_METRICS, name)
-    for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_current_fx", "_first_loop_iter")
+METRICS_STATE = (
+    *(Attribute(_METRICS, name) for name in ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")),
+    Attribute(_METRICS, "_current_fx"),
+    Attribute(_METRICS, "_first_loop_iter", since=(2, 1)),
 )
 SKIPS_BACKWARD = Attribute(_FIT_LOOP, "_skip_backward")
 COMM_STATE = Attribute(_DDP, "_ddp_comm_state")

@@ -12,7 +12,7 @@ from lit_gpuguard.link import channel, messages, ownership
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.recovery import retry
 from lit_gpuguard.report import folder, schema, text
-from lit_gpuguard.sentinel import silent_faults, termination
+from lit_gpuguard.sentinel import logger_services, silent_faults, termination
 from lit_gpuguard.sentinel.alerter import Alerter
 from lit_gpuguard.sentinel.cluster import ClusterLink
 from lit_gpuguard.sentinel.incidents import IncidentFolders
@@ -51,7 +51,8 @@ class Executor:
         return Sample(deepest.depth, deepest.spinning_threads, all(sample.this_node_only for sample in samples))
 
     def check(self) -> None:
-        """Take in the ranks' copies, and compare their measurements. It ends nothing, so needs no supervisor."""
+        """Keep the ranks' work, and compare their measurements. This ends no job, so it needs no supervisor."""
+        logger_services.flush_those_of_dead_ranks(self._table)
         self._keeper.follow()
         silent_faults.run(self._checks, self._table, self._cluster, self._warn)
 
@@ -158,6 +159,7 @@ class Executor:
         if sys.stderr.isatty():
             print_now(_SHOW_CURSOR)  # rich's progress bar hides it, and gets no chance to undo that
         termination.terminate(table, action.culprits, action.spares_last_s)
+        logger_services.flush_those_of_dead_ranks(table)
 
     @_do.register
     def _quit_launcher(self, action: actions.QuitLauncher) -> None:

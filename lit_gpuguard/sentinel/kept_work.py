@@ -112,6 +112,7 @@ class WorkKeeper:
             self._disk.submit(self._writers[fit].open)
         self._writers[fit].slots_by_rank[rank.state.rank or 0] = fds
         if message.is_first_on_node:
+            self._table.refresh_descendants()  # the loggers have started their services by now
             if self._current is not None and self._current is not self._writers[fit]:
                 self._disk.submit(self._writers.pop(self._current.place.fit).close)
             self._current = self._writers[fit]

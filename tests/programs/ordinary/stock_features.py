@@ -12,7 +12,6 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.tuner import Tuner
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -109,6 +108,7 @@ def top_two_then_test_the_best():
 @case
 def tensorboard_curves():
     """TensorBoard shows one run, with each point once, and the mean of the broken epoch covers all its batches."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     class Model(Classifier):
         def training_step(self, batch, index):
