@@ -178,6 +178,8 @@ class Ended(NamedTuple):
     restart: Optional[RestartDecision] = None
     ranks: tuple[Identity, ...] = ()
     gpus: tuple[str, ...] = ()
+    parent: Optional[Identity] = None
+    """The process that started the ranks, where it is ended with them. It may not look at how they have exited."""
 
 
 class StatusQuery(NamedTuple):

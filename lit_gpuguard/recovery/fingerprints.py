@@ -73,14 +73,11 @@ def digest(content: bytes | bytearray | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def has_nan(tensors: Sequence[torch.Tensor], sampled: bool = False) -> bool:
-    """With ``sampled``, look only at a part of each tensor that is on the CPU, where reading all of it is slow."""
+def has_nan(tensors: Sequence[torch.Tensor]) -> bool:
     found: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
     for tensor in tensors:
         if is_dense(tensor) and tensor.is_floating_point() and tensor.numel():
             values = tensor.detach()
-            if sampled and values.is_cpu and values.is_contiguous():
-                values = values.view(-1)[:: _stride(values.numel())]
             if values.is_cpu and values.dtype is torch.float16:  # torch 2.0 has no maximum of these
                 values = values.float()
             found[tensor.device].append(values.max().isnan())

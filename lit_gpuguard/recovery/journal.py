@@ -111,7 +111,7 @@ def forget(job: str, has_succeeded: bool) -> None:
     """The job will not start again. After a failure its copies stay, for the user."""
     leftovers = list(_cache().glob(f"{digest(job)}-*"))
     for record in find(job):
-        if has_succeeded and not record.is_abandoned:
+        if has_succeeded and record.is_finished:  # a shell may succeed although one of its programs has failed
             discard(record.fit, record.folder, record.link)
         leftovers += _cache().glob(f"{record.fit}.*")
     for path in leftovers:
@@ -119,16 +119,18 @@ def forget(job: str, has_succeeded: bool) -> None:
             path.unlink()
 
 
-def prune() -> None:
+def prune(running_job: str) -> None:
     """Forget old jobs. SLURM does not tell when one is over, so the copies of its finished fits go here too."""
+    records = _read(_cache().glob("*.json"))
+    active = {record.starts[0].job for record in records if time.time() - record.updated < _FINISHED_KEPT_S}
+    active.add(running_job)
+    for record in records:
+        if record.is_finished and record.starts[0].job not in active:
+            discard(record.fit, record.folder, record.link)
+    kept = tuple(record.fit for record in records if record.starts[0].job in active)
     for path in _cache().glob("*"):
         with log.ignoring(OSError):
-            age_s = time.time() - path.stat().st_mtime
-            if age_s > _FINISHED_KEPT_S and path.suffix == ".json":
-                for record in _read([path]):
-                    if record.is_finished:
-                        discard(record.fit, record.folder, record.link)
-            if age_s > _KEPT_S:
+            if time.time() - path.stat().st_mtime > _KEPT_S and not path.name.startswith(kept):
                 path.unlink()
 
 

@@ -89,7 +89,8 @@ class ObjectGraph:
     def __init__(self, roots: Mapping[str, Any], weights: Iterable[Any], is_foreign: Callable[[Any], bool]) -> None:
         self.roots = roots
         self.iterators: list[Path] = []
-        """Python can neither save nor set how far these have come."""
+        """Python can neither save nor set how far these have come. The script's variables have a list of their own."""
+        self.script_iterators: list[Path] = []
         self._is_foreign = is_foreign
         self._known: dict[int, _Known] = {}
         self._owners: dict[Path, _Known] = {}
@@ -195,7 +196,7 @@ class ObjectGraph:
                 self._holders.append(known)
                 continue
             if isinstance(value, Iterator) and not objects.is_resource(value):
-                self.iterators.append(known.path)
+                (self.script_iterators if queue is variables else self.iterators).append(known.path)
             if not objects.has_fields(value) or len(self._known) > _MOST_OBJECTS:
                 continue
             self._owners[known.path] = known
@@ -224,10 +225,9 @@ class ObjectGraph:
                 yield from self._objects_in(item, item_path, depth + 1)
 
     def _register(self, value: Any, path: Path | None) -> _Known:
-        try:
-            get: Callable[[], Any] = weakref.ref(value)
-        except TypeError:
-            get = itertools.repeat(value).__next__
+        get: Callable[[], Any] = itertools.repeat(value).__next__
+        with log.ignoring(TypeError):  # not everything has weak references
+            get = weakref.ref(value)
         return self._known.setdefault(id(value), _Known(path, get))
 
     def _take_signatures(self, known: _Known) -> None:

@@ -100,7 +100,8 @@ def read_fields(owner: Any) -> dict[str, Any]:
     if isinstance(owner, type):
         own = {name: value for name, value in vars(owner).items() if callable(value) or not name.startswith("__")}
         return {**own, "__bases__": owner.__bases__}
-    return {**vars(owner), "__class__": type(owner)}
+    in_slots = {name: getattr(owner, name) for name in _list_slots(cast(Any, type(owner))) if hasattr(owner, name)}
+    return {**getattr(owner, "__dict__", {}), **in_slots, "__class__": type(owner)}
 
 
 def write_field(owner: Any, name: str, value: Any) -> None:
@@ -114,7 +115,7 @@ def write_field(owner: Any, name: str, value: Any) -> None:
             owner.__globals__[name] = value
     elif isinstance(owner, type):
         setattr(owner, name, value)
-    elif name == "__class__":  # lazy modules and parametrizations change it
+    elif name == "__class__" or name in _list_slots(cast(Any, type(owner))):  # lazy modules change their class
         object.__setattr__(owner, name, value)
     elif not isinstance(owner, (types.MethodType, functools.partial)):
         vars(owner)[name] = value  # past a `__setattr__`, which would register a parameter twice
@@ -155,13 +156,19 @@ def _is_resource_class(kind: type) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _instances_have_fields(kind: type) -> bool:
-    if not kind.__dictoffset__ or _is_resource_class(kind):
+def _instances_have_fields(kind: Any) -> bool:
+    if not (kind.__dictoffset__ or _list_slots(kind)) or _is_resource_class(kind):
         return False
     if kind.__module__ == "argparse":
         return kind.__name__ == "Namespace"
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     return not file.startswith(_STANDARD_LIBRARY) or "-packages/" in file
+
+
+@functools.lru_cache(maxsize=4096)
+def _list_slots(kind: Any) -> tuple[str, ...]:
+    members = [item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
+    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
 
 
 @functools.lru_cache(maxsize=4096)

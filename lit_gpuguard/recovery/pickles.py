@@ -15,6 +15,7 @@ import torch
 from lit_gpuguard import upstream
 from lit_gpuguard.recovery import fingerprints, objects, random_state
 from lit_gpuguard.recovery.object_graph import ObjectGraph, Path
+from lit_gpuguard.system import log
 
 _PLAIN = {type(None), bool, float, str, bytes, list, tuple, dict}
 _MADE_WITH_CLASS = ("__dict__", "__weakref__", "_abc_impl")
@@ -165,13 +166,12 @@ def _is_importable(value: Any) -> bool:
 
 
 def _has_its_name(value: Any) -> bool:
-    try:
+    with log.ignoring(ImportError, AttributeError):
         found = importlib.import_module(value.__module__)
         for name in value.__qualname__.split("."):
             found = getattr(found, name)
-    except (ImportError, AttributeError):
-        return False
-    return found is value
+        return found is value
+    return False
 
 
 def _make_generator(device: torch.device, state: str) -> torch.Generator:

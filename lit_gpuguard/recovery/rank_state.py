@@ -11,8 +11,8 @@ from lit_gpuguard.recovery import object_graph, pickles
 from lit_gpuguard.recovery.object_graph import Field, ObjectGraph, Path
 from lit_gpuguard.system import boundary, log
 
-_LARGEST_DATASET_FIELD = 16 << 20
-"""More than this is a cache, which a restart fills again."""
+_LARGEST_DATASET_FIELD = 256 << 20
+"""More than this is probably a cache. The first step after a resume must show that it is."""
 
 
 class RankState:
@@ -21,12 +21,18 @@ class RankState:
     def __init__(self, graph: ObjectGraph) -> None:
         self.graph = graph
         self._skipped: set[tuple[Path, str]] = set()
-        self._lost: list[Path] = list(graph.iterators)
+        self._lost: list[Path] = list(graph.script_iterators)
+        self._iterators: list[Path] = list(graph.iterators)
 
     @property
     def unsaved(self) -> list[str]:
         """What may be state, and is in no copy."""
         return [object_graph.describe(path) for path in self._lost]
+
+    @property
+    def iterators(self) -> list[str]:
+        """What surely is state, and is in no copy."""
+        return [object_graph.describe(path) for path in self._iterators]
 
     def dump(self, extras: dict[str, Any], storages: pickles.Storages) -> dict[str, bytes]:
         """``extras`` is whatever else the framework needs back."""
@@ -60,15 +66,17 @@ class RankState:
         return isinstance(self.graph.owner_at(field.owner), torch.utils.data.Dataset)
 
     def _skip_if_unfit(self, field: Field, most_bytes: float) -> None:
-        storages = pickles.Storages()
+        storages, path = pickles.Storages(), (*field.owner, field.name)
+        lost = self._iterators if isinstance(field.value, Iterator) else self._lost
         try:
             size = len(pickles.dump_state(field.value, storages, self.graph))
             if size + sum(storage.nbytes() for storage in storages.all) <= most_bytes:
                 return
+            lost.append(path)
         except pickles.ResourceError as error:
             log.ignored(error)
         except Exception as error:
             log.ignored(error)
-            self._lost.append((*field.owner, field.name))
-        log.debug("no copy has %s", object_graph.describe((*field.owner, field.name)))
+            lost.append(path)
+        log.debug("no copy has %s", object_graph.describe(path))
         self._skipped.add((field.owner, field.name))

@@ -11,10 +11,14 @@ import functools
 import sys
 import sysconfig
 import types
+from collections.abc import Sequence
 from typing import Any, Callable
 
+import torch
+
 from lit_gpuguard.diagnosis.stacks import is_user_file
-from lit_gpuguard.recovery import objects
+from lit_gpuguard.recovery import fingerprints, objects
+from lit_gpuguard.system import log
 
 _HARMLESS_LIBRARIES = {"torch", "numpy", "torchmetrics", "omegaconf", "typing_extensions", "lit_gpuguard"}
 _HARMLESS_LIBRARIES |= {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
@@ -37,20 +41,26 @@ class _Stop(BaseException):
     """It passes an ``except Exception`` in the hook."""
 
 
-def run_harmlessly(hook: Callable[[], None], owner: Any) -> bool:
-    """Return whether the hook ran to its end. What it has changed in its owner's attributes is undone."""
+def run_harmlessly(hook: Callable[[], None], owner: Any, weights: Sequence[torch.Tensor] = ()) -> bool:
+    """Return whether the hook ran to its end. Its owner's attributes and the weights are as they were before."""
+    dense = [(weight, weight.data) for weight in weights if fingerprints.is_dense(weight)]
+    addresses = {data.untyped_storage().data_ptr() for _, data in dense}
     attributes = dict(vars(owner))
     contents = {name: copy.copy(value) for name, value in attributes.items() if objects.is_refillable(value)}
     profiler = sys.getprofile()
     if profiler is not None:  # the user's own, which cannot always be put back
         return False
     try:
-        sys.setprofile(_watch)
+        sys.setprofile(functools.partial(_watch, addresses))
         hook()
-    except _Stop:
+    except _Stop as stop:
+        log.ignored(stop)
         return False
     finally:
         sys.setprofile(None)
+        for weight, data in dense:
+            if weight.data_ptr() != data.data_ptr():
+                weight.data = data
         objects.refill(vars(owner), attributes)
         for name, content in contents.items():
             if len(content) != len(attributes[name]) or isinstance(content, dict):
@@ -58,11 +68,23 @@ def run_harmlessly(hook: Callable[[], None], owner: Any) -> bool:
     return True
 
 
-def _watch(frame: types.FrameType, event: str, function: Any) -> None:
+def _watch(weights: set[int], frame: types.FrameType, event: str, function: Any) -> None:
     if event == "call" and _may_act(str(frame.f_globals.get("__name__")), frame.f_code):
         raise _Stop
     if event == "c_call" and _may_act_natively(function) and not _is_logging(frame):
         raise _Stop
+    if event == "c_call" and _writes_to(weights, function):
+        raise _Stop
+
+
+def _writes_to(weights: set[int], function: Any) -> bool:
+    """Such as a hook that swaps in an average, which would stay there if the hook were stopped later."""
+    name, tensor = function.__name__, getattr(function, "__self__", None)
+    if not name.endswith("_") or name.endswith("__"):
+        return False
+    if not isinstance(tensor, torch.Tensor):
+        return name.startswith("_foreach_")
+    return fingerprints.is_dense(tensor) and tensor.untyped_storage().data_ptr() in weights
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,7 +106,7 @@ def _may_act_natively(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
     if owner is sys.stdout or owner is sys.stderr:
         return False
-    if isinstance(owner, (dict, list, set, tuple, str, type, sys.modules["torch"].Tensor)):
+    if isinstance(owner, (dict, list, set, tuple, str, type, torch.Tensor)):
         return False
     module = getattr(function, "__module__", None) or type(owner).__module__
     if module == "posix":

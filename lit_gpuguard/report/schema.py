@@ -40,7 +40,7 @@ def _keys(same_name: str, **attribute_by_key: str) -> dict[str, str]:
 
 _PROCESS = "pid threads failure exit stopped lock"
 KEYS: dict[type, dict[str, str]] = {
-    Verdict: _keys("cause culprit_ranks summary advice location details divergence"),
+    Verdict: _keys("cause culprit_ranks summary advice location details divergence is_transient"),
     Evidence: _keys("ranks groups notes rendezvous cut_off_s has_one_slurm_task_per_node"),
     Group: _keys("members backend timeout_s enforces_timeout"),
     Rank: _keys(

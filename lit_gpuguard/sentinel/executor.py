@@ -7,7 +7,7 @@ from functools import singledispatchmethod
 
 from lit_gpuguard.checks.comparison import Checks
 from lit_gpuguard.checks.measurements import SilentFault
-from lit_gpuguard.diagnosis.verdict import Outcome, RenderedVerdict
+from lit_gpuguard.diagnosis.verdict import Cause, Outcome, RenderedVerdict
 from lit_gpuguard.link import channel, messages, ownership
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.recovery import retry
@@ -176,6 +176,7 @@ class Executor:
         ended = ended._replace(
             ranks=tuple(rank.identity for rank in ranks),
             gpus=tuple(rank.state.gpu_uuid for rank in ranks if rank.state.gpu_uuid),
+            parent=None if self._passes_failure_on(shown) else self._table.owner,
         )
         # The command goes on under torchrun and in a notebook. So may a launcher's script, such as a sweep.
         ends_command = not (spec.under_torchrun or spec.from_notebook or (launcher and not spec.attempt))
@@ -189,6 +190,11 @@ class Executor:
         if launcher is not None:
             is_taken |= launcher.send(ended._replace(text="") if is_taken else ended)
         return is_taken
+
+    def _passes_failure_on(self, shown: RenderedVerdict) -> bool:
+        """Lightning's launcher raises a rank's exception again, and a sweep may catch that and go on."""
+        is_in_fit = any(rank.state.checkpoint for rank in self._table.registered.values())
+        return is_in_fit and shown.verdict.cause is Cause.RANK_EXCEPTION
 
     def _finish_writing(self) -> None:
         """Call it before the last rank can go. SLURM and a container's end take the sentinel with that rank."""

@@ -49,7 +49,8 @@ class ProcessTable:
         self.crash_stacks: list[str] = []
         """What the guard's ``faulthandler`` has kept from the screen, and no verdict will make up for."""
         self._crashed_subprocesses: deque[TrackedProcess] = deque(maxlen=8)
-        self._owner: Identity | None = None
+        self.owner: Identity | None = None
+        """The process that has started the ranks and waits for them."""
         self._was_orphaned = False
         self._oom_kills = OomCounter(clock)
         self._refreshed_at = clock.now()
@@ -105,7 +106,7 @@ class ProcessTable:
                 self._check_alive(process)
             self._check_connected(process)
         has_given_up = self.launcher is not None and self.launcher.channel is None
-        if has_given_up or (self._owner is not None and not self._owner.alive):
+        if has_given_up or (self.owner is not None and not self.owner.alive):
             self._was_orphaned |= any(process.identity.alive for process in self.ranks.values())
         if self.clock.now() - self._refreshed_at >= _DESCENDANTS_EVERY_S:
             self.refresh_descendants()
@@ -215,8 +216,8 @@ class ProcessTable:
                 self.unregistered = set(range(spec.world_size)) - set(self.ranks)
             self.folder = procfs.link(f"/proc/{process.pid}/cwd")
             self.refresh_descendants()
-        if self._owner is None and spec.owner_pid and spec.owner_pid in process.ancestors:
-            self._owner = Identity.of(spec.owner_pid)
+        if self.owner is None and spec.owner_pid and spec.owner_pid in process.ancestors:
+            self.owner = Identity.of(spec.owner_pid)
         self.spec = spec
 
     def _drop(self, process: TrackedProcess) -> None:

@@ -84,7 +84,8 @@ def test_it_goes_on_and_says_what_differs(lab, name, line):
     ("name", "reason"),
     [
         ("unseeded_split_with_checkpoints", "in its training data. Beginning again could overwrite its checkpoints"),
-        ("second_stream_read_by_hand", "so some state is lost"),
+        ("second_stream_read_by_hand", "model.others is an iterator"),
+        ("state_outside_python", "so some state is lost"),
     ],
 )
 def test_it_refuses_and_destroys_nothing(lab, name, reason):

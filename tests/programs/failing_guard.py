@@ -47,7 +47,8 @@ def record(frame, event, argument):
         return
     callers, caller = 0, frame.f_back
     while caller is not None and caller.f_code.co_filename.startswith(PACKAGE):
-        callers, caller = callers + is_guards(caller), caller.f_back
+        passes_on = caller.f_code.co_filename.endswith(("trainer/patches.py", "recovery/fit.py", "rank/call.py"))
+        callers, caller = callers + (is_guards(caller) and not passes_on), caller.f_back
     is_inside_boundary = frame.f_back.f_code.co_filename.endswith(BOUNDARY[0])
     if (is_inside_boundary and callers <= 1) or "all" in sys.argv:
         with open("entered", "a") as file:

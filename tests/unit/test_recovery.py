@@ -206,6 +206,18 @@ def test_a_record_is_found_without_the_cache(tmp_path, monkeypatch):
     assert journal.find("job", str(tmp_path)) == [saved] and journal.find("another job", str(tmp_path)) == []
 
 
+def test_only_finished_fits_of_jobs_that_are_over_lose_their_copies(tmp_path, monkeypatch):
+    for name, is_finished in (("finished", True), ("failed", False)):
+        saved = record(name, is_finished)
+        saved.folder = journal.folder_of(name, str(tmp_path))
+        journal.save(saved)
+    monkeypatch.setattr(journal, "_FINISHED_KEPT_S", 0)
+    journal.prune(running_job="job")
+    assert len(list(tmp_path.glob("rescue-*"))) == 2
+    journal.forget("job", has_succeeded=True)
+    assert [folder.name for folder in tmp_path.glob("rescue-*")] == ["rescue-failed"]
+
+
 def test_the_notes_of_release_0_2_are_read(tmp_path):
     note = tmp_path / "cache/gpuguard/restarts" / f"{journal.digest('job')}-{journal.digest('fit')}-host-0"
     note.parent.mkdir(parents=True)

@@ -49,6 +49,8 @@ def supervise(command: list[str], variables: dict[str, str], relay: Relay) -> En
                     _wait_for_job(child, relay, sentinel, ended)
                     if _ends_command(child, ended):
                         return Ending(_end_command(child, key, ended), ended)
+                    if ended.parent is not None:
+                        ended.parent.send(signal.SIGKILL)
                     terminal.write(ended.text)
             elif is_over:
                 if child.returncode < 0 and variables and not relay.was_told_to_stop:  # a restart may follow
@@ -58,8 +60,11 @@ def supervise(command: list[str], variables: dict[str, str], relay: Relay) -> En
 
 
 def _ends_command(child: subprocess.Popen[bytes], ended: messages.Ended) -> bool:
-    is_restarted = ended.restart is not None and ended.restart.next_attempt is not None
-    return is_restarted or any(rank.pid == child.pid for rank in ended.ranks)
+    if ended.restart is not None and ended.restart.next_attempt is not None:
+        return True
+    if ended.parent is not None and child.returncode == 0:  # the ranks' parent has not noticed their failure
+        return True
+    return any(process.pid == child.pid for process in (*ended.ranks, *filter(None, [ended.parent])))
 
 
 def _wait_for_job(

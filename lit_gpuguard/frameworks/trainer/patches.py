@@ -33,7 +33,6 @@ def _patch_entries(package: types.ModuleType) -> None:
 def patch_loops(trainer: Any) -> None:
     patch = functools.partial(_patch, upstream.find_namespace(trainer))
     patch_entries()
-    patch(upstream.RUN_STAGE, _run_stage)
     patch(upstream.RUN_FIT_LOOP, _run_fit_loop)
     patch(upstream.START_EPOCH, _start_epoch)
     patch(upstream.RUN_BATCH, _run_batch)
@@ -43,7 +42,9 @@ def patch_loops(trainer: Any) -> None:
     patch(upstream.SET_UP_EVALUATION_DATA, _set_up_data)
     patch(upstream.ITERATE, _iterate)
     patch(upstream.LOAD_CHECKPOINT, _load_checkpoint)
-    patch(upstream.SAVE_CHECKPOINT, _save_checkpoint)
+    # These only take notes, so an error in them stops at the boundary.
+    for attribute, wrapper in ((upstream.RUN_STAGE, _run_stage), (upstream.SAVE_CHECKPOINT, _save_checkpoint)):
+        wrap(upstream.find_owner(trainer, attribute), attribute.name, wrapper)
 
 
 def patch_logged_values(trainer: Any) -> None:

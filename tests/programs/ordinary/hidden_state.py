@@ -267,6 +267,32 @@ def frozen_copy_made_later():
 
 
 @case
+def average_in_slots_that_a_save_hook_swaps_in():
+    """A copy neither misses the average, nor leaves it in the model."""
+
+    class Average:
+        __slots__ = ("bias", "count")
+
+    class Model(Classifier):
+        def on_fit_start(self):
+            self.average = Average()
+            self.average.bias, self.average.count = self.net[0].bias.detach().clone(), 0
+
+        def on_train_batch_end(self, *_):
+            self.average.count += 1
+            self.average.bias.lerp_(self.net[0].bias.detach(), 1 / self.average.count)
+
+        def on_save_checkpoint(self, checkpoint):
+            trained = self.net[0].bias.detach().clone()
+            self.net[0].bias.data.copy_(self.average.bias)
+            torch.save(self.state_dict(), lab() / "average.pt")
+            self.net[0].bias.data.copy_(trained)
+
+    fit(model := Model(), KillAt(20))
+    result(weights=digest(model), average=model.average.bias.tolist())
+
+
+@case
 def one_run_in_wandb():
     """The offline files of both starts have one id, and each step once between them."""
     import wandb

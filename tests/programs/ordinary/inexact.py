@@ -39,6 +39,18 @@ def second_stream_read_by_hand():
 
 
 @case
+def state_outside_python():
+    """No path leads to it, so only the check of the first step can tell."""
+
+    class Model(Classifier):
+        def training_step(self, batch, index):
+            os.environ["TEST_WARMTH"] = os.environ.get("TEST_WARMTH", "") + "."
+            return self.loss(batch) * len(os.environ["TEST_WARMTH"])
+
+    fit(Model(), KillAt(20))
+
+
+@case
 def noise_without_seed():
     class Model(Classifier):
         def training_step(self, batch, index):

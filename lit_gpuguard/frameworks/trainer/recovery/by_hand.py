@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
@@ -12,6 +11,7 @@ from lit_gpuguard.frameworks.trainer.recovery import CHECKPOINT_KEY
 from lit_gpuguard.frameworks.trainer.recovery.checkpoint import restore_late, without_hooks
 from lit_gpuguard.frameworks.trainer.recovery.resume import Resume, ResumeFromCheckpoint, ResumeFromCopy, tell
 from lit_gpuguard.recovery.archive import Archive, Milestone, RankPart
+from lit_gpuguard.system import log
 
 if TYPE_CHECKING:
     from lit_gpuguard.frameworks.trainer.recovery.fit import FitRecovery
@@ -67,7 +67,7 @@ def _find_own_archive(archive: Archive, path: str, rank: int) -> Archive | None:
 def _load_ordinary_part(fit: FitRecovery, load_it: Callable[[], None], has_hooks_state: bool) -> None:
     """A load hook that misses what its save hook would have added raises ``KeyError``."""
     if not has_hooks_state:
-        with contextlib.suppress(KeyError):
+        with log.ignoring(KeyError):
             return load_it()
         with without_hooks(fit.trainer):
             return load_it()

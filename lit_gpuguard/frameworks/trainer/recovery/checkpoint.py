@@ -41,8 +41,9 @@ class CheckpointMaker:
     def _run_hook(self, owner: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
         module, changed = self._trainer.lightning_module, dict(checkpoint)
         arguments = (changed,) if owner is module else (self._trainer, module, changed)
+        hook = functools.partial(owner.on_save_checkpoint, *arguments)
         try:
-            if side_effects.run_harmlessly(functools.partial(owner.on_save_checkpoint, *arguments), owner):
+            if side_effects.run_harmlessly(hook, owner, [*module.parameters(), *module.buffers()]):
                 return changed
         except Exception as error:  # it may count on what holds only where the script saves
             if boundary.is_from_signal_handler(error):

@@ -128,6 +128,7 @@ class CopyTask(Task):
             "curves": fit.curves.mark(),
             "saves": [save.path for save in fit.saves.all if not fit.saves.is_superseded(save.path)],
             "unsaved": self._rank_state.unsaved,
+            "iterators": self._rank_state.iterators,
         }
         manifest = Manifest(
             self._place.fit,
@@ -143,5 +144,5 @@ class CopyTask(Task):
             *(manifest, storages, files, about, pickled, checkpoint_storages),
             replicated=[*state.list_weights(), *state.list_moments()],
             is_reduced=lambda tensor: id(tensor) in reduced,
-            has_nan=fingerprints.has_nan(state.list_trained(), sampled=True),
+            has_nan=fingerprints.has_nan([weight for weight in state.list_trained() if weight.requires_grad]),
         )

@@ -140,6 +140,9 @@ class FitRecovery(Task):
         self.problem = find_sharding(self.trainer)
         if self.problem is None:
             self._find_state()
+        self.problem = next(filter(None, self.call.peers.gather(self.problem)), None)  # collectives depend on it
+        if self.problem is not None:
+            self.state = None
         if self._restart is not None:
             self._resume = self._restart.choose(self._resume)
         if self._resume is not None:

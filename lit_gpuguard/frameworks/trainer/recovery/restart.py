@@ -16,6 +16,7 @@ from lit_gpuguard.launchers import slurm
 from lit_gpuguard.rank import slow
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.recovery import RESCUE_FILE, Place, choice, fingerprints, journal, locating
+from lit_gpuguard.recovery.archive import Milestone
 from lit_gpuguard.recovery.identity import Identity
 from lit_gpuguard.recovery.journal import FitRecord, Save
 from lit_gpuguard.system import boundary, log
@@ -41,6 +42,8 @@ class Restart:
         self._starts = launchers.find_starts()
         self._identity = self._identify(identification.before_setup)
         self._load_error: Exception | None = None
+        self._unloaded_path: Any = None
+        """The ``ckpt_path`` with which the script means to resume, where a copy does that better."""
         own_records = _find_open_records(report_dir) if self._peers.is_first_on_node else []
         own_identity = self._identity if self._peers.rank == 0 else None
         everyones = self._peers.gather((own_records, own_identity, os.urandom(4).hex()))
@@ -69,6 +72,9 @@ class Restart:
         self._identity |= self._identify(identification.before_loading)
         if not path and self._starts and not self._earlier:
             return self._find_checkpoint_of_0_2() or path
+        if path and self._has_copy_of_fresh_start():
+            self._unloaded_path = path
+            return None
         return path
 
     def puts_off(self, load_error: Exception) -> bool:
@@ -91,6 +97,8 @@ class Restart:
             resume = self._continue(same, by_hand)
         elif interrupted := choice.find_interrupted(self._earlier, identity):
             resume = self._give_up_on(interrupted, by_hand)
+        if self._unloaded_path is not None and same is not self._pinned and resume is None:
+            restore_late(self._trainer, self._unloaded_path)
         if self._load_error is not None and resume is None and self._trainer.global_step == 0:
             raise self._load_error
         self._enter_in_journal()
@@ -110,6 +118,16 @@ class Restart:
         self._record.is_finished, self._record.is_paused = True, bool(trainer.should_stop) and not has_converged
         self._save(self._record)
 
+    def _has_copy_of_fresh_start(self) -> bool:
+        record = self._pinned
+        if record is None or record.is_paused or record.has_old_copy:
+            return False
+        with slow.paused("looking for the rescued state"):
+            found = locating.find_copy(record, self._peers)
+        if found is not None:
+            found[1].close()
+        return found is not None and found[1].manifest.began_afresh
+
     def _continue(self, record: FitRecord, by_hand: Resume | None) -> Resume | None:
         """The guard's copy comes first, even if the script's own checkpoint is newer. Only a copy resumes exactly."""
         was_requeued = slurm.is_in_job() and record.starts[0] != self._starts[0]
@@ -123,7 +141,14 @@ class Restart:
         with slow.paused("looking for the rescued state"):
             found = locating.find_copy(record, self._peers)
         own = self._find_own_checkpoint(record)
-        if found is not None and not (record.has_old_copy and own is not None and own.step > found[1].manifest.step):
+        if record.is_finished and (found is None or found[1].manifest.milestone is Milestone.BEFORE_BATCH):
+            self._begin_again(record, "this fit had finished, and its final state is lost")
+            return None
+        # A copy cannot take back what a later checkpoint has changed, once the script has loaded that.
+        newest_own_step = self._trainer.global_step if has_own else 0
+        if record.has_old_copy and own is not None:
+            newest_own_step = max(newest_own_step, own.step)
+        if found is not None and found[1].manifest.step >= newest_own_step:
             return self._go_on_from_copy(ResumeFromCopy(self._fit, *found, is_restart=True))
         if own is not None and own.step > self._trainer.global_step and by_hand is None:
             self._go_on_from_own_checkpoint(own)
@@ -220,7 +245,7 @@ class Restart:
         record.outputs = where
         record.log_writers.append(writer)
         if self._peers.is_first_on_node:
-            journal.prune()
+            journal.prune(self._starts[0].job)
         self._save(record)
 
     def _save(self, record: FitRecord) -> None:

@@ -60,6 +60,7 @@ class Resume:
         self._is_epoch_ahead = True
         self._step_before = Step()
         self._caveat: str | None = None
+        self._unsaved: list[str] = []
         self._watching = contextlib.ExitStack()
         self._entropy: list[int] = []
 
@@ -123,10 +124,13 @@ class Resume:
         tolerance = first_step.find_tolerance(device, "16" in str(trainer.precision))
         is_unrepeatable = bool(self._entropy) or first_step.has_cudnn_dropout(trainer.lightning_module, device)
         own = first_step.compare(self._step_before, fit.step_notes.step, tolerance, is_unrepeatable)
-        everyones = fit.call.peers.gather((own, self._step_before.loss, fit.step_notes.step.loss))
-        likeness, before, now = max(everyones, key=lambda each: each[0])
+        everyones = fit.call.peers.gather((own, self._step_before.loss, fit.step_notes.step.loss, self._unsaved))
+        likeness, before, now, _ = max(everyones, key=lambda each: each[0])
         if any(each[0] is Likeness.OTHER_DATA for each in everyones):  # a loss may depend on all ranks' batches
             likeness = Likeness.OTHER_DATA
+        unsaved = [name for each in everyones for name in each[3]]
+        if unsaved and likeness is not Likeness.SAME and self.is_restart:
+            refuse(fit, f"{unsaved[0]} could not be saved, and step {self._step} did not go as before")
         if likeness is Likeness.OTHER_LOSS and self.is_restart:
             refuse(fit, f"step {self._step} gave the loss {now} where it had given {before}, so some state is lost")
         caveat = _DIFFERENCES.get(likeness, self._caveat)
@@ -158,7 +162,7 @@ class ResumeFromCopy(Resume):
         self.manifest, self.milestone, self.is_restart = archive.manifest, archive.manifest.milestone, is_restart
         self.before_training: Callable[[], None] = lambda: None
         """It is called once the state is back for good."""
-        self._archive = archive
+        self._archive, self._unsaved = archive, self.part.about["unsaved"]
         self._step_before = Step(*self.part.afterwards.get("step", ()))
         self._overlay: Overlay | None = None
         self._loaded: LoadedState | None = None
@@ -193,9 +197,11 @@ class ResumeFromCopy(Resume):
         fit = self._fit
         if fit.state is None:
             return fit.problem
-        unsaved = self.part.about["unsaved"]
-        if unsaved and self._step_before.loss is None and self.is_restart and self.milestone is Milestone.BEFORE_BATCH:
-            return f"{unsaved[0]} cannot be saved, and no step has run since the copy to show that it does not matter"
+        if self.is_restart and self.milestone is Milestone.BEFORE_BATCH:
+            if iterators := self.part.about["iterators"]:
+                return f"{iterators[0]} is an iterator, and Python cannot save how far it has come"
+            if self._unsaved and self._step_before.loss is None:
+                return f"{self._unsaved[0]} could not be saved, and no step has shown that it does not matter"
         self._overlay = Overlay(fit.state.graph, self.part, fit.trainer.strategy.root_device, self.is_restart)
         try:
             self._loaded = self._overlay.load()

@@ -50,7 +50,7 @@ class Saves:
         if not given.get("weights_only"):
             self._note(Save(path, trainer.global_step, can_resume=True))
             session.note_checkpoint(path, trainer.global_step)
-        if stacks.runs(frames.stack_of(sys._getframe()), upstream.CALLBACK_SAVE):
+        if trainer.world_size == 1 or stacks.runs(frames.stack_of(sys._getframe()), upstream.CALLBACK_SAVE):
             self._on_common_save()
 
     def _note(self, save: Save) -> None:
