@@ -85,6 +85,7 @@ def main(rank, is_faulty):
     if is_faulty and rank == 1:
         dist.barrier()
     dist.all_reduce(torch.ones(1))
+    dist.barrier()  # gloo can finish that call on one rank alone, which must not leave with its history
     dist.destroy_process_group()
 for launch in range(6):
     mp.start_processes(main, (launch == 5,), nprocs=3, start_method="fork")
