@@ -142,7 +142,10 @@ def epoch_means_and_rows():
             return loss
 
     saving = callbacks.ModelCheckpoint(every_n_train_steps=3, save_last=True)
-    fit(Model(), saving, KillAt(20), logger=pl.loggers.CSVLogger(lab()), log_every_n_steps=1)
+    logger = pl.loggers.CSVLogger(lab())
+    logger.log_hyperparams({"logged": "before the fit"})
+    logger.save()
+    fit(Model(), saving, KillAt(20), logger=logger, log_every_n_steps=1)
     (rows,) = [list(csv.DictReader(path.read_text().splitlines())) for path in lab().rglob("metrics.csv")]
     result(rows=rows, files=sorted(path.name for path in lab().glob("lightning_logs/**/*")))
 

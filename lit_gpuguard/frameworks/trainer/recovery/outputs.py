@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from lit_gpuguard import upstream
+from lit_gpuguard.system import log
 
 _KINDS = ("CSVLogger", "TensorBoardLogger", "WandbLogger")
 
@@ -39,7 +42,7 @@ def pin(trainer: Any, outputs: dict[str, str]) -> None:
             callback.overwrite = True  # LightningCLI refuses a folder that has its config already
     for name, logger in list_loggers(trainer):
         if name.startswith("WandbLogger") and name in pinned:
-            upstream.WANDB_OPTIONS.of(logger).update(id=pinned[name], resume="allow")
+            _move_to_run(logger, pinned[name])
         elif name in pinned:
             _move(logger, pinned[name])
 
@@ -63,9 +66,27 @@ def list_loggers(trainer: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _move(logger: Any, place: dict[str, Any]) -> None:
-    before = logger.log_dir
+    """The logger may have begun in a new folder already, since many scripts log their settings before ``fit``."""
+    before, begun = logger.log_dir, upstream.EXPERIMENT.of(logger)
     for attribute, value in place.items():
         if value is not None:
             setattr(logger, attribute, value)
-    if logger.log_dir != before:  # it may have begun already, for a call before the fit
+    if begun is None or logger.log_dir == before:
+        return
+    setattr(logger, upstream.EXPERIMENT.name, None)
+    if hasattr(begun, "log_hparams"):
+        logger.experiment.log_hparams(begun.hparams)
+    else:
+        begun.close()
+    with log.ignoring(OSError):
+        files = list(Path(before).iterdir())
+        if all(file.name == "hparams.yaml" or f".{os.getpid()}." in file.name for file in files):
+            shutil.rmtree(before)
+
+
+def _move_to_run(logger: Any, run_id: str) -> None:
+    upstream.WANDB_OPTIONS.of(logger).update(id=run_id, resume="allow")
+    begun = upstream.EXPERIMENT.of(logger)
+    if begun is not None and begun.id != run_id:
+        begun.finish()
         setattr(logger, upstream.EXPERIMENT.name, None)
