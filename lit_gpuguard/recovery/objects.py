@@ -16,6 +16,7 @@ from typing import Any, cast
 
 import torch
 
+from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis.stacks import is_user_file
 from lit_gpuguard.system import log
 
@@ -101,7 +102,10 @@ def read_fields(owner: Any) -> dict[str, Any]:
         own = {name: value for name, value in vars(owner).items() if callable(value) or not name.startswith("__")}
         return {**own, "__bases__": owner.__bases__}
     in_slots = {name: getattr(owner, name) for name in _list_slots(cast(Any, type(owner))) if hasattr(owner, name)}
-    return {**getattr(owner, "__dict__", {}), **in_slots, "__class__": type(owner)}
+    fields = {**getattr(owner, "__dict__", {}), **in_slots, "__class__": type(owner)}
+    if isinstance(owner, torch.utils.data.DataLoader):  # persistent workers belong to the process
+        fields.pop(upstream.PERSISTENT_ITERATOR.name, None)
+    return fields
 
 
 def write_field(owner: Any, name: str, value: Any) -> None:

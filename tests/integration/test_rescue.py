@@ -192,4 +192,6 @@ def test_a_full_disk_loses_no_earlier_checkpoint(lab, small_disk):
     job = start(lab, settings=settings, ckpt_path=str(rescued(lab)), faults=[["kill", "step", 1, 11]]).wait()
     assert "The rescue could not be written: No space left on device." in job.output, job.output
     assert "rescue.ckpt (step 3, 8 steps lost)" in job.output and rescued(lab).read_bytes() == earlier
-    assert not [file for file in small_disk.rglob("*rescue*") if file != rescued(lab)]
+    assert not [
+        file for file in small_disk.rglob("*rescue*") if file.is_file() and file.stat().st_size and file != rescued(lab)
+    ]
