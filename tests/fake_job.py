@@ -35,6 +35,11 @@ class FakeRank:
     """It cannot be asked about its stream, and only its native stack shows that it is not inside CUDA."""
     pauses: list = field(default_factory=list)
     signal_age_s: float = 0.0
+    lingers: bool = False
+    """Its clean-up, once that has begun, goes on until the test ends it."""
+    is_handling: bool = False
+    reading: dict = field(default_factory=dict)
+    """Fields of ``Reading``."""
     facts: dict = field(default_factory=dict)
     """Fields of ``Rank``."""
 
@@ -67,13 +72,16 @@ class FakeJob:
         self._progress, self._cpu_s = [0] * len(ranks), [0.0] * len(ranks)
         self._sampled_at = [None] * len(ranks)
         self._sample = self._verdict = None
+        self._has_news = False
+        """A rank's message wakes the sentinel."""
 
     def run(self, seconds, tick_s=0.25):
         end = self.now + seconds
         while self.now < end and self.state.phase is not Phase.DONE:
-            self._pass_time(0.01 if self._sample or self._verdict else tick_s)
+            self._pass_time(0.01 if self._sample or self._verdict or self._has_news else tick_s)
             self.state, todo = machine.step(self.state, self.observe(), self.now)
             self._sample = self._verdict = None
+            self._has_news = any(isinstance(action, (actions.Interrupt, actions.Abandon)) for action in todo)
             if self.state.phase is not self.phases[-1]:
                 self.phases.append(self.state.phase)
             for action in todo:
@@ -110,7 +118,7 @@ class FakeJob:
             self._cpu_s[number] += seconds * (rank.works and not (rank.unfinished and self.group.backend == "gloo"))
 
     def _read(self, number, fake, depth):
-        threads = [Thread("MainThread", fake.at, main=True), *fake.side_threads]
+        threads = [Thread("MainThread", fake.at, True, 100 + number, fake.is_handling), *fake.side_threads]
         rank = Rank(100 + number, threads, rank=number, **{"trainer_call": 1} | fake.facts)
         calls = []
         if fake.unfinished:
@@ -127,7 +135,7 @@ class FakeJob:
             self._sampled_at[number] = reading.progress
             thread = ThreadUsage("python", "R" if fake.works else "S", self._cpu_s[number], 0)
             reading.usage = Usage({rank.pid: ProcessUsage("python", {rank.pid: thread}, {})})
-        return replace(reading, sampled_at=self._sampled_at[number], signal_age_s=fake.signal_age_s)
+        return replace(reading, sampled_at=self._sampled_at[number], signal_age_s=fake.signal_age_s, **fake.reading)
 
     def _carry_out(self, action):
         self.done.append((self.now, action))
@@ -137,6 +145,15 @@ class FakeJob:
             self._verdict = RenderedVerdict(action.verdict, "", "", action.ends_job)
         elif isinstance(action, actions.GrantExit):
             self.extra["exit_requests"] = []
+        elif isinstance(action, actions.Unwind):
+            for rank in self.ranks:
+                rank.reading = {"has_unwound": rank.facts.get("leaving", False) and not rank.lingers} | rank.reading
+        elif isinstance(action, actions.Interrupt):
+            rank = self.ranks[action.rank]
+            if not (rank.unfinished and self.group.backend == "nccl"):
+                rank.is_handling, rank.reading = True, rank.reading | {"has_unwound": not rank.lingers}
+        elif isinstance(action, actions.Abandon):
+            self.ranks[action.rank].reading |= {"has_unwound": True}
         elif isinstance(action, actions.Terminate):
             for rank in self.ranks:
                 rank.facts = {"exit": Exit(status=124)} | rank.facts

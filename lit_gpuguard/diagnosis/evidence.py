@@ -61,6 +61,8 @@ class Thread(NamedTuple):
     native_id: Optional[int] = None
     is_handling: bool = False
     """It is inside an ``except`` block, or a handler of SIGINT or SIGTERM."""
+    is_daemon: bool = True
+    """False where Python's exit is known to wait for it."""
 
 
 class FailureKind(str, Enum):

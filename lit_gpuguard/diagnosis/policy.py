@@ -43,11 +43,16 @@ MISSED_WITHIN_S = 3.0
 
 # Ending
 
-CHECKPOINT_S = 300.0
 CLEAN_UP_S = 300.0
-"""For saving or uploading after Ctrl-C or SIGTERM."""
-CHECKPOINT_STUCK_S = 1.5
-"""A save that has spun behind an unfinished NCCL call for this long will never finish."""
+"""For exit handlers, threads and files that are being written, and for the step that SIGTERM has met."""
+CLEAN_UP_STUCK_S = 1.5
+"""A clean-up that has waited for peers or for its GPU this long, with no rank at work, will never finish."""
+PEERS_GO_ON_FOR_S = 4.0
+"""Before a rank is interrupted for a peer's failure. Lightning looks for dead ranks every 5 s."""
+LOGGERS_WITHIN_S = 10.0
+"""For closing the loggers of a rank whose clean-up has used up its time."""
+SHOW_VERDICT_WITHIN_S = 3.0
+"""A launcher prints the verdict last, after the ranks' end. If that takes longer, it is printed before too."""
 STUCK_AFTER_INTERRUPT_S = 5.0
 SIGNAL_FORGOTTEN_AFTER_S = 30.0
 """A rank that makes progress this long after a signal has handled it, and trains on."""

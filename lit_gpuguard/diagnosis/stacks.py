@@ -28,10 +28,11 @@ _PUBLIC_OBJECT = re.compile(rf"lightning(?:/pytorch|[/_]fabric)?/({'|'.join(_OBJ
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$|^<(string|decorator|lambda|attrs)")
 _BLOCKING_CALL = re.compile(r"\.(wait|synchronize|item|cpu|tolist|numpy)\(")
 _WAIT_FOR_WORK = re.compile(r"\.wait\(\s*\)")
-_CLOSING_HOOKS = {"on_exception", "on_save_checkpoint", "on_train_epoch_end", "on_train_end", "on_fit_end", "teardown"}
+_CLOSING_HOOKS = {"on_save_checkpoint", "on_train_epoch_end", "on_train_end", "on_fit_end", "teardown"}
 _GUARDS_WRAPPER = re.compile(r"/lit_gpuguard/(rank/call_wrappers|system/(patching|boundary))\.py$")
 _ASYNC_OPTION = re.compile(r"async_op\s*=\s*(?!\s|False)")
 _LOGGER = re.compile(r"/(tensorboardX?|wandb|mlflow|comet_ml|neptune\w*|clearml|aim|sentry_sdk)/|/tqdm/_monitor\.py")
+_PROGRAM_CALL = re.compile(r"\bsystem\(|\bstdin\.write\(")
 _TERMINAL_READ = re.compile(r"\b(input|getpass)\(|\bstdin\.read")
 
 
@@ -156,15 +157,35 @@ def joins_thread(stack: Stack) -> bool:
     )
 
 
-def stands_in_framework(stack: Stack) -> bool:
-    """Whether the thread stands in torch or Lightning itself, or has no Python frame left, as late in an exit."""
-    return not stack or bool(re.search(_LIGHTNING + "|/torch/", stack[0].file))
+def joins_all_threads(stack: Stack) -> bool:
+    """Whether Python's exit waits here for the threads that are no daemons."""
+    return any(frame.file.endswith("/threading.py") and frame.function == "_shutdown" for frame in stack)
+
+
+def is_parked(stack: Stack) -> bool:
+    """Whether a side thread waits, with no time limit, for another thread to give it work."""
+    if not stack:
+        return True
+    top = stack[0]
+    is_idle_worker = top.file.endswith("/concurrent/futures/thread.py") and top.function == "_worker"
+    waits_for_event = top.file.endswith("/threading.py") and top.code == "waiter.acquire()"
+    return is_idle_worker or (waits_for_event and not joins_thread(stack))
+
+
+def waits_for_peers(stack: Stack) -> bool:
+    """Like ``at_gloo_wait``, without the part of ``torch.distributed`` that writes files."""
+    return at_gloo_wait(stack) and "/distributed/checkpoint/" not in stack[0].file
+
+
+def handles_exception(process: Process) -> bool:
+    """Whether the main thread is in an ``except`` or ``finally`` block on its way out, or in a signal's handler."""
+    is_handling = any(thread.main and thread.is_handling for thread in process.threads)
+    return is_handling or any(frame.function == "on_exception" for frame in process.stack)
 
 
 def cleans_up(process: Process) -> bool:
     """Whether the main thread handles an exception or a signal, or runs a hook with which training closes."""
-    is_handling = any(thread.main and thread.is_handling for thread in process.threads)
-    return is_handling or any(frame.function in _CLOSING_HOOKS for frame in process.stack)
+    return handles_exception(process) or any(frame.function in _CLOSING_HOOKS for frame in process.stack)
 
 
 def is_asynchronous_call(site: Stack) -> bool:
@@ -210,6 +231,11 @@ def waits_for_build_lock(stack: Stack) -> bool:
     return runs(stack, upstream.BATON_WAIT) or (in_filelock and runs(callers[:1], upstream.BUILD))
 
 
+def talks_to_program(stack: Stack) -> bool:
+    """Whether the thread waits for a program that it has started, or feeds one."""
+    return any(frame.file.endswith("/subprocess.py") or _PROGRAM_CALL.search(frame.code) for frame in stack[:5])
+
+
 def joins_process(stack: Stack) -> bool:
     return any(frame.file.endswith("multiprocessing/process.py") and frame.function == "join" for frame in stack)
 
@@ -246,9 +272,13 @@ def prepares_data(rank: Rank) -> bool:
 
 
 def writes_checkpoint(process: Process) -> bool:
-    """Whether any thread saves a checkpoint: through any of Lightning's strategies, or through torch itself."""
+    return any(saves(thread.frames) for thread in process.threads)
+
+
+def saves(stack: Stack) -> bool:
+    """Whether a thread saves a checkpoint: through any of Lightning's strategies, or through torch itself."""
     writers = (upstream.STRATEGY_SAVE, upstream.ATOMIC_SAVE, upstream.SAVE, upstream.SAVE_SHARDS, upstream.WRITE_SHARDS)
-    return any(runs(thread.frames, *writers) for thread in process.threads)
+    return runs(stack, *writers)
 
 
 def operation(stack: Stack) -> str:

@@ -86,4 +86,3 @@ class Outcome(str, Enum):
     ENDED_ITSELF = "ended itself"
     """The ranks have all gone, or all fail with errors of their own."""
     ENDED = "ended"
-    ENDING_AFTER_CHECKPOINT = "ending after the checkpoint"

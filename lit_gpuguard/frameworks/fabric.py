@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -19,6 +20,7 @@ from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import collectives, groups, jobs, subprocesses
 from lit_gpuguard.rank.call import GuardedCall
+from lit_gpuguard.rank.outputs import find_instances
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.rank.training import OwnLoop, find_is_compiling
 from lit_gpuguard.system import boundary
@@ -48,6 +50,12 @@ class FabricLoop(OwnLoop):
 
     def replica(self) -> tuple[Any, list[Any]]:
         return self._model(), self._optimizers
+
+    def list_loggers(self) -> list[Any]:
+        """A strategy does not know its ``Fabric``."""
+        kinds = [sys.modules[name].Fabric for name in ("lightning.fabric", "lightning_fabric") if name in sys.modules]
+        own = [fabric for fabric in find_instances(*kinds) if fabric.strategy is self.strategy]
+        return [logger for fabric in own for logger in fabric.loggers]
 
     def take_measurements(self) -> Measurements | None:
         return self.measurer.take() if self.measurer else None

@@ -57,6 +57,8 @@ class Checkpoint(NamedTuple):
     path: str
     """Empty while there is none."""
     step: int
+    is_queued: bool = False
+    """A thread of the rank writes it, and may not have done so yet."""
 
 
 @dataclass
@@ -78,6 +80,12 @@ class State:
     joined: bool = False
     leaving: bool = False
     tearing_down: bool = False
+    has_unwound: bool = False
+    """The job is ending, and this rank's clean-up is over. It waits for ``Quit``."""
+    lasting_files: list[str] = field(default_factory=list)
+    """The outputs that it keeps open from step to step."""
+    handles_ctrl_c: bool = False
+    """The program has a handler of its own for SIGINT."""
     resting: bool = False
     """It trains alone and is between calls, so it has no thread that would answer."""
     failure: Optional[Failure] = None
@@ -134,6 +142,8 @@ class Stacks(NamedTuple):
     threads: list[Thread]
     polled_lock: Optional[str] = None
     """The file that ``filelock`` waits for, which the kernel does not show."""
+    stream_busy: Optional[bool] = None
+    """Whether its GPU has unfinished work. It is asked only once the job is ending."""
 
 
 class Welcome(NamedTuple):
@@ -147,8 +157,23 @@ class ExitGranted(NamedTuple):
     """There is a verdict, and the sentinel sees to whatever does not exit by itself."""
 
 
-class Mute(NamedTuple):
-    """Print nothing more, so that the verdict is the last thing on the screen."""
+class Unwind(NamedTuple):
+    """The job is ending. Go on, and hold the exit once the clean-up is over."""
+
+    verdict: str
+    """For the loggers. Empty where there is none."""
+    is_hang: bool
+    """Without the guard, the job would not have come to an end."""
+    keeps_status: bool
+    """This rank's own failure may set its exit status."""
+
+
+class Interrupt(NamedTuple):
+    """Leave the step or the collective, by an exception."""
+
+
+class Abandon(NamedTuple):
+    """The training thread is stuck for good. Clean up without it."""
 
 
 class Aborting(NamedTuple):
@@ -156,7 +181,7 @@ class Aborting(NamedTuple):
 
 
 class Quit(NamedTuple):
-    """Exit at once, with ``ENDED_STATUS``."""
+    """Exit now."""
 
 
 class Detach(NamedTuple):

@@ -19,6 +19,8 @@ from lit_gpuguard.system.patching import environment
 from lit_gpuguard.system.procfs import Identity
 
 VARIABLE = "_GPUGUARD_JOB"
+CLEAN_UP_VARIABLE = "_GPUGUARD_CLEAN_UP"
+"""Marks a program that a rank's clean-up has started. It is left running."""
 _FORM = re.compile(r"gpuguard\.(job-\w+)\.(\d+)\.(\d+)(?:\.(\d+))?")
 
 
@@ -84,9 +86,19 @@ def leftovers() -> list[Identity]:
     found = []
     for process, (job_id, session) in tagged_processes().items():
         is_job_gone = job_id.key not in running and not job_id.main.alive
-        if is_job_gone and session in (None, process.session) and process.pid not in ours:
+        is_of_job = session in (None, process.session) and not is_clean_up(process)
+        if is_job_gone and is_of_job and process.pid not in ours:
             found.append(process)
     return sorted(found)
+
+
+def is_clean_up(process: Identity) -> bool:
+    return CLEAN_UP_VARIABLE in procfs.environment(process.pid)
+
+
+def is_fork(process: Identity) -> bool:
+    """Whether the process is a copy of a rank, as opposed to another program."""
+    return any(map(_FORM.search, procfs.open_files(process.pid).values()))
 
 
 def describe(processes: list[Identity]) -> str:

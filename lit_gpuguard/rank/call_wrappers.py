@@ -34,7 +34,7 @@ class _Method(NamedTuple):
     has_part_per_member: bool = False
 
 
-_METHODS = {
+METHODS = {
     "allreduce": _Method(b"all_reduce", 0),
     "broadcast": _Method(b"broadcast", 0),
     "reduce": _Method(b"reduce", 0),
@@ -75,7 +75,7 @@ def install() -> None:
     _start_log()
     os.register_at_fork(after_in_child=_start_log)  # or a forked rank would write into its parent's ring
     distributed = sys.modules["torch.distributed"]
-    for name, method in _METHODS.items():
+    for name, method in METHODS.items():
         if hasattr(distributed.ProcessGroup, name):
             wrap(distributed.ProcessGroup, name, functools.partial(_logged_call, method), is_hot=True)
     for name in _UNNUMBERED_METHODS:

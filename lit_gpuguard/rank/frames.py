@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
+from typing import Any
 
 from lit_gpuguard.diagnosis import failures
 from lit_gpuguard.diagnosis.evidence import Failure, Frame, Stack, Thread
@@ -50,10 +51,24 @@ def take_stacks(training_thread: int) -> Stacks:
             main=ident == training_thread,
             native_id=known[ident].native_id if ident in known else None,
             is_handling=ident in handling,
+            is_daemon=known[ident].daemon if ident in known else True,
         )
         for ident, top in tops.items()
     ]
     return Stacks(sorted(threads, key=lambda thread: not thread.main), _polled_lock(tops.get(training_thread)))
+
+
+def is_in_forked_process() -> bool:
+    """Whether ``multiprocessing`` has forked this process. It then ends with ``os._exit``, and runs no exit handler."""
+    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    return any(_is_in(frame, ("multiprocessing/popen_fork.py", "multiprocessing/forkserver.py")) for frame in walk(top))
+
+
+def find_handled_error(thread: int) -> BaseException | None:
+    """The exception that another thread handles. Python 3.9 cannot tell, and 3.10 and 3.11 give a tuple."""
+    exceptions: dict[int, Any] = getattr(sys, "_current_exceptions", dict)()
+    found = exceptions.get(thread)
+    return found[1] if isinstance(found, tuple) else found
 
 
 def describe_failure(error: BaseException, call: int, uncaught: bool = False) -> Failure:
@@ -93,9 +108,7 @@ def _name_unlisted(ident: int, top: FrameType) -> str:
 
 
 def _find_handling_threads(tops: dict[int, FrameType]) -> set[int]:
-    # Python 3.9 cannot tell of other threads' exceptions. 3.10 and 3.11 give each as `sys.exc_info` does.
-    exceptions: dict[int, object] = getattr(sys, "_current_exceptions", dict)()
-    found = {ident for ident, error in exceptions.items() if error is not None and error != (None, None, None)}
+    found = {ident for ident in tops if find_handled_error(ident) is not None}
     codes = [_handlers_code(signum) for signum in (signal.SIGINT, signal.SIGTERM)]
     return found | {ident for ident, top in tops.items() if any(frame.f_code in codes for frame in walk(top))}
 
@@ -136,7 +149,7 @@ def _stack(places: Iterable[tuple[FrameType, int | None]]) -> Stack:
     return tuple(map(with_code, frames[:_DEEPEST]))
 
 
-def _is_in(frame: FrameType, file_end: str) -> bool:
+def _is_in(frame: FrameType, file_end: str | tuple[str, ...]) -> bool:
     return frame.f_code.co_filename.endswith(file_end)
 
 

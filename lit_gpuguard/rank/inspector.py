@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from lit_gpuguard.diagnosis.evidence import Collective, History, Stack
-from lit_gpuguard.link.messages import JobSpec, StoreAddress
+from lit_gpuguard.link.messages import JobSpec, Stacks, StoreAddress
 from lit_gpuguard.rank import call_wrappers, collectives, cuda, flight_recorder, frames, groups
 from lit_gpuguard.rank.side_calls import SideCalls
 from lit_gpuguard.rank.training import NO_TRAINING, Training
@@ -42,6 +42,7 @@ class Inspector:
     def __init__(self) -> None:
         self.training: Training = NO_TRAINING
         self.training_thread = threading.get_ident()
+        self.is_ending = False
         self._recorder = collectives.Recorder()
         self._side_calls = SideCalls()
         self._in_torch = threading.RLock()
@@ -92,6 +93,14 @@ class Inspector:
             self._counters, self._status = counters, status
             self._look_at_first_calls(rank)
             return self._changes
+
+    def take_stacks(self) -> Stacks:
+        """Only for the guard's own thread."""
+        stacks = frames.take_stacks(self.training_thread)
+        if self.is_ending:
+            with self._in_torch:
+                return stacks._replace(stream_busy=None if self._has_stopped else cuda.is_stream_busy())
+        return stacks
 
     def training_stack(self) -> Stack:
         return frames.take_stacks(self.training_thread).threads[0].frames

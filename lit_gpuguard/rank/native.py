@@ -8,11 +8,20 @@ import os
 import signal
 import threading
 
-from lit_gpuguard.link.signals import DUMP_SIGNAL, EXIT_SIGNAL, RELEASE_GIL_SIGNAL
+from lit_gpuguard.link.signals import DUMP_SIGNAL, EXIT_SIGNAL, PARK_SIGNAL, RELEASE_GIL_SIGNAL
 from lit_gpuguard.system import log, procfs
 from lit_gpuguard.system.descriptors import anonymous_file, move_above_stdio
 
 _PR_SET_PTRACER = 0x59616D61
+
+
+class _SignalAction(ctypes.Structure):
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_uint64 * 16),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_void_p),
+    )
 
 
 class NativeHooks:
@@ -37,6 +46,7 @@ class NativeHooks:
         # The signal cuts a sleep or a poll short. The thread pauses after the dump, so that a judged job stays put.
         libc.signal(DUMP_SIGNAL, libc.pause)
         faulthandler.register(DUMP_SIGNAL, self.stack_file, chain=True)
+        _install_parking(libc)
         libc.signal(RELEASE_GIL_SIGNAL, ctypes.pythonapi.PyEval_SaveThread)
         if os.getpid() == 1:  # a container's first process ignores SIGKILL from inside
             libc.signal(EXIT_SIGNAL, libc._exit)
@@ -95,6 +105,14 @@ class NativeHooks:
 def let_trace(pid: int) -> None:
     """Where Yama lets only ancestors read a process, let the sentinel's py-spy in as well."""
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+
+
+def _install_parking(libc: ctypes.CDLL) -> None:
+    """``pause`` would return after any other signal, so all are blocked but the one that comes with this one."""
+    action = _SignalAction(handler=ctypes.cast(libc.pause, ctypes.c_void_p))
+    libc.sigfillset(action.mask)
+    libc.sigdelset(action.mask, RELEASE_GIL_SIGNAL)
+    libc.sigaction(PARK_SIGNAL, ctypes.byref(action), None)
 
 
 def _swap_wakeup_fd(expected: int, new: int) -> bool:

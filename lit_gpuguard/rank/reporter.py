@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, Callable
 
 from lit_gpuguard.diagnosis.evidence import Stack
 from lit_gpuguard.link import messages
@@ -19,6 +20,7 @@ from lit_gpuguard.link.messages import State
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import frames, jobs, native
 from lit_gpuguard.rank.inspector import Inspector
+from lit_gpuguard.rank.unwinding import Unwinder
 from lit_gpuguard.system import log, procfs, terminal
 from lit_gpuguard.system.descriptors import anonymous_file, move_above_stdio
 from lit_gpuguard.system.native_threads import UnlistedThread
@@ -51,6 +53,9 @@ class Reporter:
             self.native.arm()
         self.state = dataclasses.replace(state, wants_crash_stacks=self.native.has_replaced_faulthandler)
         self.inspector = Inspector()
+        self.unwinder = Unwinder(self)
+        if state.rank is not None:
+            self.unwinder.arm()
         self.ended: messages.Ended | None = None
         """In a launcher, the verdict on its ranks."""
         self.job_is_over = False
@@ -68,7 +73,7 @@ class Reporter:
         self._measured_at = time.monotonic()
         self._wake_reader, self._wake_writer = map(move_above_stdio, os.pipe())
         self._introduce()
-        self._thread = UnlistedThread(self._serve)
+        self._thread = self._start_thread()
 
     def update(self, **changes: Any) -> None:
         with self._updating:
@@ -91,7 +96,7 @@ class Reporter:
         while self.link is Link.CONNECTED and self._channel.has_data():
             self._serve_once()
         if self.link is Link.CONNECTED:
-            self._thread = UnlistedThread(self._serve)
+            self._thread = self._start_thread()
         else:
             self._end_connection()
 
@@ -117,10 +122,14 @@ class Reporter:
         self._exit_granted.clear()
         if self.link is Link.CONNECTED:
             self.send(messages.ExitRequest())
-            if self.state.resting:  # Python may start no thread once it shuts down
-                self._serve()
+            if self.state.resting:
+                self.serve_until(self._exit_granted)
             self._exit_granted.wait()  # the thread sets it too, once the connection is over
         self._exit_granted.set()
+
+    def serve_until(self, event: threading.Event) -> None:
+        """Answer on the calling thread, in a process that rests. Python may start no thread once it shuts down."""
+        self._serve(event.is_set)
 
     def print_verdict(self) -> None:
         """In a launcher, print the verdict that was handed to it. Later calls print nothing."""
@@ -174,10 +183,13 @@ class Reporter:
         self._attempts += 1
         self._channel.send(self.state, [self.heartbeat.fd, self.native.stack_file, self.native.signal_pipe])
 
-    def _serve(self) -> None:
+    def _start_thread(self) -> UnlistedThread:
+        return UnlistedThread(lambda: self._serve(lambda: self.state.resting))
+
+    def _serve(self, is_done: Callable[[], bool]) -> None:
         try:
             while self.link is Link.CONNECTED:
-                if self.state.resting and self._exit_granted.is_set():
+                if is_done():
                     return
                 self._serve_once()
         except Exception as error:
@@ -190,6 +202,7 @@ class Reporter:
         self._channel.hang_up()
         self._exit_granted.set()
         self._is_checked.set()
+        self.unwinder.release()
         if self.link is not Link.CLOSED and not self.state.leaving:
             self._go_on_unguarded()
 
@@ -202,7 +215,7 @@ class Reporter:
         self._record_activity()
         if time.monotonic() - self._measured_at >= _MEASUREMENTS_EVERY_S and self.sentinel_pid is not None:
             self._send_measurements()
-        if not self._exit_granted.is_set():
+        if not self._exit_granted.is_set() or self.state.has_unwound:
             self._stop_waiting_for_stopped_sentinel()
 
     def _send_measurements(self, is_last: bool = False) -> bool:
@@ -234,6 +247,7 @@ class Reporter:
         self._unanswered_s = 0.0 if is_running else self._unanswered_s + _LOOK_EVERY_S
         if self._unanswered_s >= _UNRESPONSIVE_SENTINEL_S:
             self._exit_granted.set()
+            self.unwinder.release()
 
     def _go_on_unguarded(self) -> None:
         self.native.restore_crash_handlers()
@@ -260,12 +274,15 @@ class Reporter:
             self._is_checked.set()
         elif isinstance(message, messages.Ended):
             self.ended, self._unprinted = message, [message.text]
-        elif isinstance(message, messages.Mute):
-            terminal.mute()
+        elif isinstance(message, messages.Unwind):
+            self.unwinder.begin(message)
+        elif isinstance(message, messages.Interrupt):
+            self.unwinder.interrupt()
+        elif isinstance(message, messages.Abandon):
+            self.unwinder.abandon()
         elif isinstance(message, messages.Quit):
             self.print_verdict()
-            terminal.flush()
-            os._exit(messages.ENDED_STATUS)
+            self.unwinder.quit()
         elif isinstance(message, messages.Detach):
             if message.reason:
                 terminal.say_once(message.reason)
@@ -273,7 +290,7 @@ class Reporter:
 
     def _answer(self, full: bool) -> None:
         self._record_activity()
-        stacks = frames.take_stacks(self.inspector.training_thread)
+        stacks = self.inspector.take_stacks()
         self._channel.send(stacks)
         self._channel.send(self.inspector.history(self.state.rank, full, stacks.threads[0].frames, may_query_gpu=True))
 
@@ -297,10 +314,17 @@ class Reporter:
         activity = (hook, step, inspector.read_progress(self.state.rank, has_stepped))
         self.note_groups()
         self._note_working_device()
+        self._note_ctrl_c_handler()
         if activity != self._last_activity:
             has_left_hook = self._last_activity[0] is not None and hook is None
             self._last_activity = activity
             self.heartbeat.record_activity("" if has_left_hook else hook, step)
+
+    def _note_ctrl_c_handler(self) -> None:
+        handler = signal.getsignal(signal.SIGINT)
+        is_own = callable(handler) and handler is not signal.default_int_handler
+        if is_own != self.state.handles_ctrl_c:
+            self.update(handles_ctrl_c=is_own)
 
     def _note_working_device(self) -> None:
         """Tell the sentinel which GPU has this rank's context.

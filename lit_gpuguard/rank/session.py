@@ -20,10 +20,12 @@ from lit_gpuguard.diagnosis.evidence import FailureKind, Pause
 from lit_gpuguard.link import channel, journal
 from lit_gpuguard.link.messages import Checkpoint, JobSpec, State
 from lit_gpuguard.link.ownership import JobId
-from lit_gpuguard.rank import cuda, frames, groups, jobs
+from lit_gpuguard.rank import cuda, frames, groups, jobs, programs
+from lit_gpuguard.rank.outputs import LastingFilesTask
 from lit_gpuguard.rank.reporter import RECONNECTING, Link, Reporter
 from lit_gpuguard.rank.training import NO_TRAINING, OWN_LOOP, OwnLoop, Training, follow_optimizers
-from lit_gpuguard.system import boundary, log, terminal
+from lit_gpuguard.rank.unwinding import JobEnded
+from lit_gpuguard.system import boundary, log, open_files, terminal
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.patching import wrap
 
@@ -68,6 +70,11 @@ class Session:
         return self.reporter.inspector.training if self.reporter else NO_TRAINING
 
     @property
+    def is_ending(self) -> bool:
+        """Whether the guard is ending the job."""
+        return self.reporter is not None and self.reporter.unwinder.order is not None
+
+    @property
     def job_id(self) -> JobId | None:
         return self.reporter.job_id if self.reporter and self.stage is not Stage.UNGUARDED else None
 
@@ -103,6 +110,8 @@ class Session:
         self, job_id: JobId, spec: JobSpec, rank: int, joined: bool, training: Training = NO_TRAINING
     ) -> Reporter | None:
         """Become a rank, unless this process is one, and enter a call. ``job_id`` is used only for a new job."""
+        if self.is_ending:  # the script has caught the exception, and goes on to its next trial
+            raise JobEnded
         reporter, own_spec = self.reporter, self.spec
         if reporter is not None:
             reporter.wake()
@@ -135,10 +144,13 @@ class Session:
                 self.reporter.update(in_trainer_call=False)
             else:
                 self.note_failure(error, in_trainer_call=False)
+                if not self.is_ending:
+                    self.reporter.unwinder.keep_loggers(has_failed=True)
         finally:
             self.reporter.inspector.training = NO_TRAINING
             self._during_call.close()
-        if self.spec and self.spec.world_size == 1 and self.reporter.job_id.main.pid == os.getpid():
+        is_alone = self.spec and self.spec.world_size == 1 and self.reporter.job_id.main.pid == os.getpid()
+        if is_alone and not self.is_ending:
             self.reporter.rest()  # with no peers, nothing can wait for it until its next call
 
     @contained
@@ -192,12 +204,18 @@ class Session:
             self.reporter.heartbeat.record_step(step)
 
     @contained
-    def note_checkpoint(self, path: str, step: int) -> None:
+    def note_checkpoint(self, path: str, step: int, is_queued: bool = False) -> None:
         """Say from where the training could go on. The path is empty while there is no such file."""
         if self.reporter is not None:
-            self.reporter.update(
-                checkpoint=Checkpoint(path if not path or "://" in path else os.path.abspath(path), step)
-            )
+            path = path if not path or "://" in path else os.path.abspath(path)
+            self.reporter.update(checkpoint=Checkpoint(path, step, is_queued))
+
+    @contained
+    def note_lasting_files(self) -> None:
+        """Call it between two steps."""
+        lasting = sorted(open_files.list_outputs(os.getpid()))
+        if self.reporter is not None and lasting != self.reporter.state.lasting_files:
+            self.reporter.update(lasting_files=lasting)
 
     @contained
     def note_fit(self, fit: str | None) -> None:
@@ -246,10 +264,16 @@ class Session:
             reporter.send_final_history(full=False)
         reporter.update(leaving=True, in_trainer_call=in_trainer_call)
         sets_job_status = reporter.job_id.main.pid == os.getpid() and spec is not None and spec.world_size > 1
-        if state.rank is not None and (has_failed or in_trainer_call or sets_job_status):
+        if state.rank is not None and (has_failed or in_trainer_call or sets_job_status) and not self.is_ending:
             reporter.request_exit()
         reporter.native.hold_aborts(False)
-        reporter.inspector.stop()
+        if not self.is_ending:
+            reporter.inspector.stop()
+
+    @contained
+    def after_exit_handlers(self) -> None:
+        if self.reporter is not None:
+            self.reporter.unwinder.finish()
 
     @contained
     def install_hooks(self) -> None:
@@ -260,6 +284,7 @@ class Session:
         os.register_at_fork(before=RECONNECTING.acquire, after_in_parent=release, after_in_child=release)
         os.register_at_fork(after_in_child=self._forget_in_child)
         atexit.register(self.on_exit)
+        atexit.register(id, _WhenDropped(self.after_exit_handlers))  # Python drops the arguments after the last handler
         with log.ignoring(RuntimeError):  # the main thread has ended already
             getattr(threading, "_register_atexit", atexit.register)(self._exit_if_uncaught)
 
@@ -292,9 +317,21 @@ class Session:
         reporter.inspector.training, reporter.inspector.training_thread = training, threading.get_ident()
         if isinstance(training, OwnLoop):
             training.heartbeat = reporter.heartbeat
+            training.after_step.tasks.append(LastingFilesTask(self.note_lasting_files))
+            training.after_step.start(0)
+        programs.follow(self._is_on_way_out)
+        reporter.unwinder.keep_loggers(has_failed=False)
+        self.note_lasting_files()
         reporter.native.forget_signals()  # the script has handled them, since it goes on
         reporter.native.hold_aborts(True)
         reporter.update(trainer_call=reporter.state.trainer_call + 1, in_trainer_call=True, **changes)
+
+    def _is_on_way_out(self) -> bool:
+        if self.reporter is None:
+            return False
+        state = self.reporter.state
+        has_failed = state.failure is not None and state.failure.trainer_call == state.trainer_call
+        return has_failed or state.leaving or self.is_ending or hasattr(sys, "last_value")
 
     def _new_group(self, make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Tell the sentinel of a group at once. The rank may hold the GIL before the reporter has noticed it."""
@@ -310,6 +347,8 @@ class Session:
             return destroy(*args, **kwargs)
         if group is None and self.stage is Stage.IN_CALL and not self.training.is_framework:
             self.end_call(sys.exc_info()[1])  # scripts often destroy it in a `finally`, and then it may hang
+        if self.is_ending and reporter.unwinder.uses_nccl:  # it would wait for peers that are stuck
+            return None
         with reporter.tearing_down(reporter.state.rank):
             return destroy(*args, **kwargs)
 
@@ -320,11 +359,13 @@ class Session:
         It runs after the traceback is printed, and before Python waits for other threads, which may never end.
         """
         error = getattr(sys, "last_value", None)
-        if not isinstance(error, BaseException) or not frames.has_ended_program(error):
-            return
-        if not terminal.in_notebook() and self.stage is not Stage.EXITING:
+        is_uncaught = isinstance(error, BaseException) and frames.has_ended_program(error)
+        if error and is_uncaught and not terminal.in_notebook() and self.stage is not Stage.EXITING:
             self.note_failure(error, uncaught=True)
             self.on_exit()
+        if self.reporter is not None and self.is_ending:
+            self.on_exit()
+            self.reporter.unwinder.close_loggers()
 
     @contained
     def _forget_in_child(self) -> None:
@@ -337,6 +378,14 @@ class Session:
         self._pauses, self._pausing = [], threading.RLock()
         if reporter is not None:
             reporter.close_files()
+
+
+class _WhenDropped:
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def __del__(self) -> None:
+        self._function()
 
 
 def _is_forked_child() -> bool:

@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from lit_gpuguard.link.messages import State
 from lit_gpuguard.link.ownership import JobId
+from lit_gpuguard.rank import frames
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.system.patching import wrap
 
@@ -77,4 +78,6 @@ def _bootstrap(bootstrap: Callable[..., int], process: Any, *args: Any, **kwargs
     try:
         return bootstrap(process, *args, **kwargs)
     finally:
-        session.on_exit()  # the traceback is printed by now, and no atexit handler will run
+        session.on_exit()  # the traceback is printed by now
+        if frames.is_in_forked_process():
+            session.after_exit_handlers()

@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 from lit_gpuguard.checks.measurements import Measurements
 from lit_gpuguard.diagnosis.evidence import Loop, Stack, TrainingRecord
+from lit_gpuguard.rank.call import GuardedCall
 from lit_gpuguard.system import boundary
 
 KEPT_STEPS_WITHOUT_GRADIENTS = 4096
@@ -35,6 +36,10 @@ class Training:
     def record(self, stack: Stack) -> TrainingRecord | None:
         return None
 
+    def list_loggers(self) -> list[Any]:
+        """Lightning's loggers of this training."""
+        return []
+
     def take_measurements(self) -> Measurements | None:
         """What the checks have measured since the last time. ``None`` if they are off."""
         return None
@@ -51,6 +56,8 @@ class OwnLoop(Training):
     def __init__(self) -> None:
         self.heartbeat: Any = None
         self.step = 0
+        self.after_step = GuardedCall()
+        """Its tasks count each step of any optimizer as a batch."""
         self._steps_without_gradients: deque[int] = deque(maxlen=KEPT_STEPS_WITHOUT_GRADIENTS)
 
     def position(self) -> tuple[str | None, int | None]:
@@ -66,6 +73,9 @@ class OwnLoop(Training):
         self.has_stepped = True
         if self.heartbeat is not None:
             self.heartbeat.record_step(self.step)
+        if self.step >= self.after_step.due:
+            self.after_step.before_batch(self.step)
+            self.after_step.after_batch()
 
 
 NO_TRAINING = Training()

@@ -22,6 +22,8 @@ class KeptWork(NamedTuple):
     """The line that goes on from it."""
     problem: str = ""
     """Why the rescue could not be written."""
+    is_queued: bool = False
+    """The rank was still writing it."""
 
 
 @dataclass

@@ -53,7 +53,7 @@ KEYS: dict[type, dict[str, str]] = {
         quiet_s="stalled_s",
     ),
     Child: _keys(f"{_PROCESS} name"),
-    Thread: _keys("name frames main native_id is_handling"),
+    Thread: _keys("name frames main native_id is_handling is_daemon"),
     Frame: _keys("file line function code"),
     Collective: _keys(
         "group seq op finished size_bytes shape peer frames age_s started by_ddp uncertain transfer_seq rank_check"
@@ -63,7 +63,7 @@ KEYS: dict[type, dict[str, str]] = {
     Loop: _keys("stage epoch batches ended stopped cut_at samples"),
     TrainingRecord: _keys("logged last_reduced steps_without_gradients unused_parameters unused_metrics"),
     LoggedKey: _keys("name hook frame is_synced is_deferred reductions monitored_by"),
-    KeptWork: _keys("path step steps_lost is_rescue resume problem"),
+    KeptWork: _keys("path step steps_lost is_rescue resume problem is_queued"),
     LockWait: _keys("path holder_pid holder_command"),
 }
 """For each stored type, its keys and the attribute that each one holds."""

@@ -70,6 +70,7 @@ def render_work(work: KeptWork | None) -> str:
     lines = [f"The rescue could not be written: {work.problem}."] if work.problem else []
     if work.path:
         label = "Rescued" if work.is_rescue else "Last checkpoint"
+        lost += ", still being written" if work.is_queued else ""
         lines += [f"{label}: {work.path} (step {work.step}, {lost})", f"Resume: {work.resume}"]
     elif work.steps_lost:
         lines.append(f"Last checkpoint: none ({lost})")
@@ -94,7 +95,6 @@ def render_outcome(verdict: RenderedVerdict, outcome: Outcome, ranks: int, worke
         Outcome.NOTHING_ENDED: f"{NOTHING_ENDED} ",
         Outcome.ENDED_ITSELF: "",
         Outcome.ENDED: f"Ended {processes}. ",
-        Outcome.ENDING_AFTER_CHECKPOINT: f"Ending {processes} once the checkpoint is written. ",
     }
     return f"\n{verdict.text}  {sentences[outcome]}{_name_departed(departed)}{verdict.saved}\n"
 
@@ -183,7 +183,7 @@ def _count_processes(ranks: int, workers: int) -> str:
 
 
 def _name_departed(departed: str) -> str:
-    return harmless(f"Left running, as no longer the job's: {departed}. ") if departed else ""
+    return harmless(f"Left running: {departed}. ") if departed else ""
 
 
 def _name_steps(ranks: list[Rank]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from functools import singledispatchmethod
 
@@ -12,7 +13,7 @@ from lit_gpuguard.link import channel, messages, ownership
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.recovery import retry
 from lit_gpuguard.report import folder, schema, text
-from lit_gpuguard.sentinel import logger_services, silent_faults, termination
+from lit_gpuguard.sentinel import forced_dumps, logger_services, silent_faults, termination
 from lit_gpuguard.sentinel.alerter import Alerter
 from lit_gpuguard.sentinel.cluster import ClusterLink
 from lit_gpuguard.sentinel.incidents import IncidentFolders
@@ -35,6 +36,8 @@ class Executor:
         self._folders, self._alerter, self._checks = IncidentFolders(table), Alerter(table), Checks()
         self._keeper = WorkKeeper(table)
         self._own_verdict: RenderedVerdict | None = None
+        self._unshown = ""
+        """The verdict, while it is only with a process that prints it after the ranks' end."""
         self._wrapper: channel.Channel | None = None
 
     def run(self, todo: list[Action]) -> Sample | None:
@@ -59,6 +62,8 @@ class Executor:
     def close(self) -> None:
         self._finish_writing()
         self._keeper.close()
+        if path := self._keeper.find_unwritten():
+            print_now(self._shorten(f"gpuguard: the rank could not finish {path}. Use the checkpoint before it.\n"))
 
     @property
     def _spec(self) -> JobSpec:
@@ -111,10 +116,34 @@ class Executor:
             print_now(self._shorten(f"\ngpuguard: {action.reason}.\n{text.render_work(work)}"))
 
     @_do.register
-    def _mute(self, action: actions.Mute) -> None:
-        """Messages are taken in order, so whoever answers the next sample is muted."""
-        for process in (*self._table.living, *self._table.subprocesses):
-            process.send(messages.Mute())
+    def _unwind(self, action: actions.Unwind) -> None:
+        verdict = f"{action.verdict.text}  {action.verdict.saved}" if action.verdict else ""
+        for number, rank in self._table.registered.items():
+            rank.send(messages.Unwind(verdict, action.is_hang, number in action.keeping_status))
+
+    @_do.register
+    def _interrupt(self, action: actions.Interrupt) -> None:
+        rank = self._table.ranks[action.rank]
+        if not rank.owes_stacks or not rank.was_interrupted:  # one that cannot answer must not find a pile of them
+            rank.was_interrupted = rank.send(messages.Interrupt())
+        if rank.sample.is_stopped:
+            rank.identity.send(signal.SIGCONT)
+
+    @_do.register
+    def _abandon(self, action: actions.Abandon) -> None:
+        rank = self._table.ranks[action.rank]
+        rank.send(messages.Abandon())
+        if rank.owes_stacks and not rank.state.resting:
+            forced_dumps.park_gil_holder(self._table, rank)
+
+    @_do.register
+    def _announce_end(self, action: actions.AnnounceEnd) -> None:
+        self._say_what_is_ended(action.reason, len(self._table.living), 0.0)
+
+    @_do.register
+    def _show_verdict(self, action: actions.ShowVerdict) -> None:
+        unshown, self._unshown = self._unshown, ""
+        print_now(unshown)
 
     @_do.register
     def _deliver(self, action: actions.Deliver) -> None:
@@ -134,13 +163,15 @@ class Executor:
         departed = ownership.name_processes(children.departed)
         message = text.render_outcome(action.verdict, outcome, len(table.living), len(children.own), departed)
         is_handed_over = outcome is not Outcome.NOTHING_ENDED and self._hand_over(action, message)
-        may_take_minutes = outcome is Outcome.ENDING_AFTER_CHECKPOINT or self._keeper.is_writing
-        if not is_handed_over or may_take_minutes:
+        if is_handed_over and not self._keeper.is_writing:
+            self._unshown = message
+        else:
             print_now(message)
 
     @_do.register
     def _grant_exit(self, action: actions.GrantExit) -> None:
-        self._finish_writing()
+        if not action.job_is_over:  # otherwise the rank holds its exit once more
+            self._finish_writing()
         for process in self._table.connected:
             if process.pid == action.pid:
                 process.wants_to_exit = False
@@ -152,10 +183,8 @@ class Executor:
         table = self._table
         self._finish_writing()
         if action.reason:
-            own, departed = termination.child_processes(table, action.spares_last_s)
-            if table.living or own:
-                named = ownership.name_processes(departed)
-                print_now(text.render_ending(len(table.living), len(own), action.reason, named))
+            stuck = [rank for rank in table.living if not rank.state.has_unwound]
+            self._say_what_is_ended(action.reason, len(stuck), action.spares_last_s)
         if sys.stderr.isatty():
             print_now(_SHOW_CURSOR)  # rich's progress bar hides it, and gets no chance to undo that
         termination.terminate(table, action.culprits, action.spares_last_s)
@@ -166,6 +195,11 @@ class Executor:
         launcher = self._table.launcher
         if launcher is not None and not launcher.state.notebook:
             launcher.send(messages.Quit())
+
+    def _say_what_is_ended(self, reason: str, ranks: int, spares_last_s: float) -> None:
+        own, departed = termination.child_processes(self._table, spares_last_s)
+        if ranks or own:
+            print_now(text.render_ending(ranks, len(own), reason, ownership.name_processes(departed)))
 
     def _hand_over(self, action: actions.Deliver, message: str) -> bool:
         """Tell the processes that wait for the ranks. Return whether one of them will print the verdict."""

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 
-from lit_gpuguard.link.signals import DUMP_SIGNAL, RELEASE_GIL_SIGNAL
+from lit_gpuguard.link.signals import DUMP_SIGNAL, PARK_SIGNAL, RELEASE_GIL_SIGNAL
 from lit_gpuguard.sentinel import stack_readers
 from lit_gpuguard.sentinel.processes import ProcessTable
 from lit_gpuguard.sentinel.tracked_process import TrackedProcess
@@ -51,9 +51,33 @@ def dump_stacks(table: ProcessTable, processes: list[TrackedProcess]) -> None:
         process.sample.threads = stack_readers.parse_faulthandler(process.stack_text()) or process.sample.threads
 
 
+def park_gil_holder(table: ProcessTable, rank: TrackedProcess) -> None:
+    """Stop the thread that keeps the GIL, and take the GIL from it, so that the guard's own thread can run.
+
+    Both signals wait while the process is stopped. The higher one's handler runs first, and then the other's.
+    """
+    rank.identity.send(signal.SIGSTOP)
+    table.wait_until(lambda: _is_stopped(rank), _ANSWER_WITHIN_S)
+    thread = stack_readers.find_gil_holder(rank.pid)
+    if thread is not None and procfs.catches(rank.pid, RELEASE_GIL_SIGNAL):
+        rank.frozen_at = rank.progress
+        _send_to_thread(rank, thread, PARK_SIGNAL)
+        _send_to_thread(rank, thread, RELEASE_GIL_SIGNAL)
+    rank.identity.send(signal.SIGCONT)
+
+
+def _is_stopped(process: TrackedProcess) -> bool:
+    stat = process.identity.stat
+    return stat is None or stat.state in "TZ"
+
+
+def _send_to_thread(process: TrackedProcess, thread: int, signum: int) -> None:
+    to_thread = getattr(ctypes.CDLL(None), "tgkill", None)  # since glibc 2.30
+    if to_thread is None or to_thread(process.pid, thread, signum):
+        process.identity.send(signum)
+
+
 def _dump_stopped(process: TrackedProcess) -> None:
     """Aim at the main thread. Otherwise the first thread to wake takes the signal, and the main one runs on."""
-    to_thread = getattr(ctypes.CDLL(None), "tgkill", None)  # since glibc 2.30
-    if to_thread is None or to_thread(process.pid, process.pid, DUMP_SIGNAL):
-        process.identity.send(DUMP_SIGNAL)
+    _send_to_thread(process, process.pid, DUMP_SIGNAL)
     process.identity.send(signal.SIGCONT)

@@ -37,6 +37,7 @@ class WorkKeeper:
         """The one that an incident has called for, until its outcome has been told."""
         self._rescued: Written | None = None
         self._had_incident = False
+        self._queued = ""
 
     @property
     def is_writing(self) -> bool:
@@ -69,7 +70,13 @@ class WorkKeeper:
         if self._rescued is not None and (not newest.path or self._rescued.step >= newest.step):
             newest, is_rescue = Checkpoint(*self._rescued), True
         steps_lost = max(0, (self._find_step() or 0) - newest.step)
-        return KeptWork(newest.path, newest.step, steps_lost, is_rescue, self._resume_line(newest.path), problem)
+        self._queued = newest.path if newest.is_queued else ""
+        resume = self._resume_line(newest.path)
+        return KeptWork(newest.path, newest.step, steps_lost, is_rescue, resume, problem, newest.is_queued)
+
+    def find_unwritten(self) -> str:
+        """The queued checkpoint that the verdict has named, if the ranks have gone without writing it."""
+        return self._queued if self._queued and not _exists(self._queued) else ""
 
     def describe_standing(self, work: KeptWork | None) -> Standing:
         states = [rank.state for rank in self._table.registered.values()]
@@ -86,7 +93,7 @@ class WorkKeeper:
         write, self._last_write = self._last_write, None
         if write is None:
             return None
-        if not self._table.wait_until(write.done, policy.CHECKPOINT_S):
+        if not self._table.wait_until(write.done, policy.CLEAN_UP_S):
             return "the disk has not finished in time"
         return _describe_error(write)
 
@@ -103,7 +110,7 @@ class WorkKeeper:
         elif self._current is not None and not self._had_incident:
             self._disk.submit(self._current.write, is_last=True)
         with log.ignoring(TimeoutError):
-            call_within(policy.CHECKPOINT_S, self._disk.shutdown)
+            call_within(policy.CLEAN_UP_S, self._disk.shutdown)
 
     def _keep_slots(self, message: messages.RescueSlots, rank: TrackedProcess, fds: list[int]) -> None:
         fit = message.place.fit
@@ -152,10 +159,18 @@ def _find_last_checkpoint(ranks: list[TrackedProcess]) -> Checkpoint:
     first = checkpoints[0]
     if any(other.step == first.step and other.path not in (first.path, "") for other in checkpoints):
         return Checkpoint("", 0)
-    with log.ignoring(TimeoutError):
-        if not first.path or "://" in first.path or call_within(_DISK_WITHIN_S, lambda: os.path.exists(first.path)):
-            return first
+    for checkpoint in (first, *reversed(ranks[0].checkpoints)):
+        if not checkpoint.path or _exists(checkpoint.path):
+            return checkpoint._replace(is_queued=False)
+        if checkpoint.is_queued and ranks[0].alive:
+            return checkpoint
     return Checkpoint("", 0)
+
+
+def _exists(path: str) -> bool:
+    with log.ignoring(TimeoutError):
+        return "://" in path or call_within(_DISK_WITHIN_S, lambda: os.path.exists(path))
+    return False
 
 
 def _describe_error(write: Future[Written | None]) -> str | None:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Child, Rank, Thread
 from lit_gpuguard.diagnosis.words import name_ranks
 from lit_gpuguard.gpu import nccl_log, nvml
-from lit_gpuguard.sentinel import forced_dumps, history_readers, rank_checks, sockets, stack_readers, usage
+from lit_gpuguard.link import ownership
+from lit_gpuguard.sentinel import forced_dumps, history_readers, rank_checks, sockets, stack_readers, termination, usage
 from lit_gpuguard.sentinel.cluster import ClusterLink
 from lit_gpuguard.sentinel.processes import ProcessTable
 from lit_gpuguard.sentinel.tracked_process import LastSample, Role, TrackedProcess
 from lit_gpuguard.sentinel.unregistered import find_unregistered_ranks
 from lit_gpuguard.supervisor.actions import Sample
 from lit_gpuguard.supervisor.observation import Depth, ExitRequest, Observation, Reading
-from lit_gpuguard.system import procfs
+from lit_gpuguard.system import open_files, procfs
 
 _STACKS_WITHIN_S = 0.7
 _HISTORY_WITHIN_S = 6.0
@@ -72,9 +74,6 @@ class Sampler:
     def _take(self, sample: Sample) -> dict[int, bool]:
         """Renew the processes' samples. Returns, by rank, whether a spinning thread was found inside CUDA."""
         table, depth = self._table, sample.depth
-        if depth is Depth.STACKS:
-            self._ask([*table.living, *table.subprocesses], full=False)
-            return {}
         assert table.spec is not None
         find_unregistered_ranks(table, table.spec)
         table.refresh_descendants()
@@ -95,6 +94,7 @@ class Sampler:
         for rank in table.ranks.values():
             rank.sample.children = self._describe_children(rank, depth)
             rank.sample.lock = usage.find_lock_wait(rank.pid, rank.sample.polled_lock) if rank.alive else None
+            rank.sample.is_writing = rank.alive and _is_writing(rank)
         return self._look_into_spins(sample.spinning_threads) if depth is Depth.NATIVE else {}
 
     def _ask(self, processes: list[TrackedProcess], full: bool) -> list[TrackedProcess]:
@@ -172,6 +172,12 @@ class Sampler:
             can_answer=process.role is Role.RANK and not state.resting,
             is_traced=sample.is_traced,
             is_frozen=process.frozen_at is not None,
+            is_registered=process.role is Role.RANK,
+            has_answered=sample.has_answered,
+            handles_ctrl_c=state.handles_ctrl_c,
+            is_writing=sample.is_writing,
+            stream_busy=sample.stream_busy,
+            has_unwound=state.has_unwound,
         )
 
     def _add_usage(self, readings: list[Reading]) -> None:
@@ -204,6 +210,16 @@ class Sampler:
         # A rank that asks while it is not exiting runs Lightning's observer of the other ranks.
         is_exiting = process.state.leaving
         return ExitRequest(process.pid, not is_exiting, is_exiting and self._table.has_launched_others(process))
+
+
+def _is_writing(rank: TrackedProcess) -> bool:
+    """A program's files count while the rank stands in a call to it, as it does for a video encoder."""
+    outputs = open_files.list_outputs(rank.pid)
+    if stacks.talks_to_program(next((thread.frames for thread in rank.sample.threads if thread.main), ())):
+        for program in rank.descendants:
+            if not ownership.is_fork(program) and not termination.is_build(program):
+                outputs |= open_files.list_outputs(program.pid)
+    return bool(outputs.difference(rank.state.lasting_files))
 
 
 def _read_from_outside(processes: list[TrackedProcess]) -> None:

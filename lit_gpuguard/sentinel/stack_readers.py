@@ -38,6 +38,11 @@ def read_with_py_spy(pid: int) -> list[Thread]:
     return []
 
 
+def find_gil_holder(pid: int) -> int | None:
+    threads = _run_py_spy(pid, "--nonblocking", timeout_s=2)
+    return next((thread["os_thread_id"] for thread in threads if thread["owns_gil"]), None)
+
+
 def is_inside_cuda(pid: int, thread_id: int | None) -> bool:
     """Whether the thread's native stack shows CUDA's driver or runtime. Reading it pauses the process for a moment."""
     threads = [

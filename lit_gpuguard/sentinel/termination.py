@@ -12,10 +12,11 @@ from lit_gpuguard.link import messages, ownership
 from lit_gpuguard.link.signals import EXIT_SIGNAL
 from lit_gpuguard.sentinel.processes import ProcessTable
 from lit_gpuguard.sentinel.tracked_process import TrackedProcess
-from lit_gpuguard.system import procfs
+from lit_gpuguard.system import open_files, procfs
 from lit_gpuguard.system.procfs import Identity
 
 _QUIT_WITHIN_S = 1.0
+_FINALIZED_WITHIN_S = 10.0
 _REAPED_WITHIN_S = 0.5
 _DEAD_WITHIN_S = 2.0
 
@@ -25,7 +26,7 @@ class ChildProcesses(NamedTuple):
 
     own: list[Identity]
     departed: list[Identity]
-    """They have left the job, as a tmux server or a detached upload does, and are not ended with it."""
+    """They are not ended with the job: a tmux server, a detached upload, or a copy that is under way."""
 
 
 def terminate(table: ProcessTable, culprits: Container[int], spares_last_s: float) -> None:
@@ -55,11 +56,33 @@ def child_processes(table: ProcessTable, spares_last_s: float = 0.0) -> ChildPro
     cgroups |= {rank.cgroups for rank in ranks if rank.cgroups}
     workers = {process.identity for process in table.subprocesses}
     found = {p for p in _started_by_ranks(table) if p in workers or not 0 <= p.age_s < spares_last_s}
+    found = {p for p in found if p in workers or not ownership.is_clean_up(p)}
     departed = {p for p in found if p.session not in sessions or procfs.cgroups(p.pid) not in cgroups}
+    departed |= _find_file_transfers(table, found - workers)
     if departed:
         on_gpus = {pid for rank in ranks if rank.state.device for pid in nvml.list_users(rank.state.gpu_uuid)}
         departed = {process for process in departed if process.pid not in on_gpus}
-    return ChildProcesses(sorted(found - departed), sorted(process for process in departed if process.alive))
+    # W&B's service ends with its rank.
+    named = [process for process in departed if (stat := process.stat) and not stat.name.startswith("wandb-")]
+    return ChildProcesses(sorted(found - departed), sorted(process for process in named if process.alive))
+
+
+def is_build(process: Identity) -> bool:
+    """A compiler that is left running would race with the next run's."""
+    return any(procfs.short_command(pid) == "ninja" for pid in (process.pid, *procfs.ancestors(process.pid)))
+
+
+def _find_file_transfers(table: ProcessTable, programs: set[Identity]) -> set[Identity]:
+    """The programs that have a file of their own open, as a copy or an upload has, with the shells around them."""
+    shared = {path for rank in table.ranks.values() for path in (*rank.state.lasting_files, *rank.inherited_files)}
+    by_pid = {process.pid: process for process in programs}
+    found = set()
+    for process in programs:
+        files = set(open_files.list_files(process.pid).values()) - shared
+        if files and not ownership.is_fork(process) and not is_build(process):
+            outermost = [process, *(by_pid[pid] for pid in procfs.ancestors(process.pid) if pid in by_pid)][-1]
+            found |= {outermost, *procfs.descendants(outermost.pid)}
+    return found & programs
 
 
 def _started_by_ranks(table: ProcessTable) -> set[Identity]:
@@ -80,9 +103,10 @@ def _started_by_ranks(table: ProcessTable) -> set[Identity]:
 
 def _quit(table: ProcessTable, ranks: list[TrackedProcess]) -> None:
     """Have each rank exit with the guard's status if it can answer, and kill it if not."""
-    can_answer = [rank for rank in ranks if not rank.owes_stacks and not rank.sample.is_stopped]
+    can_answer = [rank for rank in ranks if rank.state.has_unwound or not (rank.owes_stacks or rank.sample.is_stopped)]
     told = [rank for rank in can_answer if rank.send(messages.Quit())]
-    table.wait_until(lambda: not any(rank.identity.alive for rank in told), _QUIT_WITHIN_S)
+    allowed_s = _FINALIZED_WITHIN_S if any(rank.state.has_unwound for rank in told) else _QUIT_WITHIN_S
+    table.wait_until(lambda: not any(rank.identity.alive for rank in told), allowed_s)
     _kill(table, [rank.identity for rank in ranks])
 
 

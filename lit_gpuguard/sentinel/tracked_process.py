@@ -18,12 +18,13 @@ from lit_gpuguard.link.channel import Channel
 from lit_gpuguard.link.heartbeat import Heartbeat
 from lit_gpuguard.link.messages import State
 from lit_gpuguard.sentinel import exits, stack_readers
-from lit_gpuguard.system import procfs
+from lit_gpuguard.system import open_files, procfs
 from lit_gpuguard.system.awake_clock import AwakeClock
 from lit_gpuguard.system.procfs import Identity
 
 _PASSED_ON_WITHIN_S = 5.0
 _FINAL_HISTORY_WITHIN_S = 1.0
+_KEPT_CHECKPOINTS = 16
 _HEARTBEAT, _STACK_FILE, _SIGNAL_PIPE, _FIRST_SLOT = range(4)
 """The descriptors that a process has passed. The first three come with its first message."""
 
@@ -47,6 +48,9 @@ class LastSample:
     children: list[Child] = field(default_factory=list)
     is_stopped: bool = False
     is_traced: bool = False
+    has_answered: bool = False
+    stream_busy: Optional[bool] = None
+    is_writing: bool = False
 
 
 class TrackedProcess:
@@ -59,6 +63,8 @@ class TrackedProcess:
         self.pidfd: int | None = None
         self.cgroups = ""
         """A rank's. Under SLURM each task has its own, and they are needed after the rank has died."""
+        self.inherited_files: set[str] = set()
+        """What a rank had open when it registered, such as the job's log. The programs that it starts have them too."""
         self.ancestors: list[int] = []
         self.descendants: set[Identity] = set()
         """Remembered, because an orphan no longer shows whose it was."""
@@ -68,10 +74,12 @@ class TrackedProcess:
         """Those that the checks have not had yet."""
         self.copy_messages: deque[tuple[messages.RescueSlots | messages.WriteCopy, list[int]]] = deque()
         """Each with its descriptors, until the ``WorkKeeper`` takes it."""
+        self.checkpoints: deque[messages.Checkpoint] = deque(maxlen=_KEPT_CHECKPOINTS)
+        """Those of its present call, oldest first."""
         self.report_dirs: dict[int, str | None] = {}
         """For its present Trainer call, and for the one that it last failed in."""
         self.owes_stacks = self.owes_history = 0
-        self.wants_to_exit = False
+        self.wants_to_exit = self.was_interrupted = False
         self.frozen_at: int | None = None
         """Its progress when a signal stopped it for good. Its reporter may only then get to tell of older progress."""
         self.hung_up_at: float | None = None
@@ -136,7 +144,8 @@ class TrackedProcess:
         elif isinstance(message, messages.WriteCopy):
             self.copy_messages.append((message, []))
         elif isinstance(message, messages.Stacks):
-            self.sample.threads, self.sample.polled_lock = message
+            self.sample.threads, self.sample.polled_lock, self.sample.stream_busy = message
+            self.sample.has_answered = True
             self.owes_stacks -= 1
         elif isinstance(message, History) and message.is_final:
             self._keep_final_history(message)
@@ -146,6 +155,7 @@ class TrackedProcess:
 
     def become_rank(self) -> None:
         self.role, self.cgroups = Role.RANK, procfs.cgroups(self.pid)
+        self.inherited_files = set(open_files.list_files(self.pid).values())
         self.heartbeat = Heartbeat(self._fds[_HEARTBEAT])
         self.pidfd = exits.open_pidfd(self.pid)
 
@@ -205,6 +215,9 @@ class TrackedProcess:
             self._failed_at = self._clock.now()
         if state.trainer_call != self.state.trainer_call:  # the script has gone on
             self.final_history = self._signal = None
+            self.checkpoints.clear()
+        if state.checkpoint and state.checkpoint not in self.checkpoints:
+            self.checkpoints.append(state.checkpoint)
         if state.spec is not None:
             kept = (state.trainer_call, state.failure and state.failure.trainer_call)
             known_dirs = self.report_dirs | {state.trainer_call: state.spec.settings.report_dir}

@@ -73,16 +73,43 @@ class Rescue:
 
 
 @dataclass(frozen=True)
-class Mute:
-    """Keep the ranks' own errors from burying the verdict."""
-
-
-@dataclass(frozen=True)
 class Deliver:
     """Get the verdict onto the user's screen."""
 
     verdict: RenderedVerdict
     outcome: Outcome
+
+
+@dataclass(frozen=True)
+class ShowVerdict:
+    """Print the verdict now, if it was handed to a process that prints it only after the ranks' end."""
+
+
+@dataclass(frozen=True)
+class Unwind:
+    """Tell this node's ranks that the job is ending."""
+
+    verdict: Optional[RenderedVerdict]
+    is_hang: bool
+    keeping_status: tuple[int, ...]
+    """The ranks whose own failure sets their exit status."""
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    rank: int
+
+
+@dataclass(frozen=True)
+class Abandon:
+    rank: int
+
+
+@dataclass(frozen=True)
+class AnnounceEnd:
+    """Say that the job is being ended, where there is no verdict to say so."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -108,5 +135,20 @@ class QuitLauncher:
 
 
 Action = Union[
-    Sample, Publish, AnswerStatus, Print, Notice, WriteReport, Rescue, Mute, Deliver, GrantExit, Terminate, QuitLauncher
+    Sample,
+    Publish,
+    AnswerStatus,
+    Print,
+    Notice,
+    WriteReport,
+    Rescue,
+    Deliver,
+    ShowVerdict,
+    Unwind,
+    Interrupt,
+    Abandon,
+    AnnounceEnd,
+    GrantExit,
+    Terminate,
+    QuitLauncher,
 ]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from lit_gpuguard.diagnosis import departures, policy, stacks
-from lit_gpuguard.diagnosis.evidence import FailureKind, Rank
+from lit_gpuguard.diagnosis.evidence import Rank
 from lit_gpuguard.diagnosis.verdict import Outcome, RenderedVerdict
 from lit_gpuguard.diagnosis.wait_graph import is_stuck_behind_nccl
-from lit_gpuguard.supervisor import cluster_view, limits
-from lit_gpuguard.supervisor.actions import Deliver, Mute, QuitLauncher, Rescue, Terminate
+from lit_gpuguard.supervisor import cluster_view, limits, unwinding
+from lit_gpuguard.supervisor.actions import AnnounceEnd, Deliver, QuitLauncher, Rescue, ShowVerdict, Terminate
 from lit_gpuguard.supervisor.observation import Depth
 from lit_gpuguard.supervisor.state import Phase, Turn
 
@@ -23,35 +23,22 @@ def carry_out(turn: Turn, verdict: RenderedVerdict) -> None:
         turn.enter(Phase.STOOD_DOWN if has_failed else Phase.WARNED, "the guard may end nothing")
         return
     turn.state.verdict = verdict
-    if not any(rank.alive for rank in turn.local_ranks) or all(map(_fails_by_itself, turn.local_ranks)):
+    if not any(rank.alive for rank in turn.local_ranks):
         turn.actions.append(Deliver(verdict, Outcome.ENDED_ITSELF))
-        turn.enter(Phase.ENDED, "the ranks keep their own exit")
-    else:
-        turn.actions.append(Mute())
-        turn.state.has_announced_end = True
-        turn.enter(Phase.ENDING, "the verdict ends the job")
-        turn.sample(Depth.STACKS, this_node_only=True)
+        turn.enter(Phase.ENDED, "the ranks have gone")
+        return
+    turn.state.has_announced_end = not all(map(unwinding.fails_by_itself, turn.local_ranks))
+    turn.actions.append(Deliver(verdict, Outcome.ENDED if turn.state.has_announced_end else Outcome.ENDED_ITSELF))
+    unwinding.begin(turn, "the verdict ends the job", policy.CLEAN_UP_S)
 
 
-def end_or_wait_for_checkpoint(turn: Turn) -> None:
-    verdict = turn.state.verdict
-    assert verdict is not None
-    writers = _follow_writers(turn)
-    # It takes a few samples to tell a write from a copy that waits behind a collective for ever.
-    is_unsure = any(turn.evidence.unfinished_calls(rank, "nccl") for rank in writers)
-    if not writers:
-        turn.actions.append(Deliver(verdict, Outcome.ENDED))
-        _terminate(turn, "no rank writes a checkpoint")
-    elif not is_unsure or turn.in_phase_s >= 2 * policy.CHECKPOINT_STUCK_S:
-        turn.actions.append(Deliver(verdict, Outcome.ENDING_AFTER_CHECKPOINT))
-        turn.enter(Phase.SAVING, "a rank writes a checkpoint")
-
-
-def wait_for_checkpoint(turn: Turn) -> None:
-    if not _follow_writers(turn):
-        _terminate(turn, "the checkpoint is written")
-    elif turn.in_phase_s >= policy.CHECKPOINT_S:
-        _terminate(turn, "the checkpoint has had its time")
+def unwind(turn: Turn) -> None:
+    if unwinding.advance(turn):
+        ask_to_terminate(turn, "the ranks have failed")
+        turn.enter(Phase.ENDED, "every rank has cleaned up, or cannot")
+    elif turn.in_phase_s >= policy.SHOW_VERDICT_WITHIN_S and not turn.state.has_shown_verdict:
+        turn.state.has_shown_verdict = True
+        turn.actions.append(ShowVerdict())
 
 
 def drain(turn: Turn) -> None:
@@ -65,15 +52,18 @@ def drain(turn: Turn) -> None:
         return
     if not turn.may_end:
         return
+    if state.phase is Phase.ENDED:
+        return _insist(turn)
     if not turn.has_sampled(Depth.BRIEF):
         if min(turn.in_phase_s, turn.since_sample_s) >= policy.DRAIN_SAMPLE_GAP_S:
             turn.sample(Depth.BRIEF)
         return
     has_lost_main_rank = any(rank.launched_others and not rank.alive for rank in turn.evidence.ranks)
     state.left_alone = state.left_alone.extended(turn.observation.is_orphaned or has_lost_main_rank, turn.now)
-    if state.paused == CLEAN_UP and turn.in_phase_s < policy.CLEAN_UP_S:
-        return
-    if state.left_alone.length_s(turn.now) >= policy.ORPHANS_WITHIN_S:
+    if state.paused == CLEAN_UP:
+        if turn.in_phase_s >= policy.CLEAN_UP_S:
+            _end_without_verdict(turn, "the ranks have had their time since the signal")
+    elif state.left_alone.length_s(turn.now) >= policy.ORPHANS_WITHIN_S:
         _end_without_verdict(turn, "the process that started the ranks has gone")
     elif _is_stuck_while_draining(turn):
         _end_without_verdict(turn, "the ranks are stuck on their way out")
@@ -92,18 +82,19 @@ def rescue_if_taken_down(turn: Turn) -> None:
 
 
 def waits_for_clean_up(turn: Turn) -> bool:
-    """Whether a rank saves or uploads something after a signal, which may well leave it idle."""
+    """Whether a rank finishes its step, saves or uploads something after a signal, which may well leave it idle."""
     if not departures.is_interrupted(turn.evidence):
         return False
     cluster = turn.observation.cluster
     if cluster and not cluster_view.decides_here(turn.observation) and cluster.paused == CLEAN_UP:
         return True
+    handlers = {reading.rank.rank for reading in turn.observation.readings if reading.handles_ctrl_c}
     for rank in turn.evidence.living:
-        # Freeing a group or a DDP model waits for its unfinished calls too, on whatever line that happens.
-        is_held = stacks.stands_in_framework(rank.stack) or (rank.idle and rank.rank in turn.waits.held_by)
-        waits_for_peers = is_held or is_stuck_behind_nccl(rank, turn.evidence)
-        is_free = rank.pid and rank.reachable and rank.trainer_call and not (rank.stopped or waits_for_peers)
-        if is_free and (not rank.in_trainer_call or stacks.cleans_up(rank)):
+        if not (rank.pid and rank.reachable and rank.trainer_call) or rank.stopped or _waits_for_peers(turn, rank):
+            continue
+        # Ctrl-C raises in the step. SIGTERM, and a handler of the program's own, let the step finish first.
+        may_finish_step = rank.signal != "SIGINT" or rank.rank in handlers
+        if may_finish_step or not rank.in_trainer_call or stacks.cleans_up(rank):
             return True
     return False
 
@@ -118,43 +109,29 @@ def ask_to_terminate(turn: Turn, reason: str) -> None:
     turn.actions.append(Terminate(culprits, None if state.has_announced_end else reason, spares_last_s))
 
 
+def _waits_for_peers(turn: Turn, rank: Rank) -> bool:
+    """Freeing a group or a DDP model waits for its unfinished calls too, on whatever line that happens."""
+    if is_stuck_behind_nccl(rank, turn.evidence) or (rank.idle and rank.rank in turn.waits.held_by):
+        return True
+    if not rank.stack:
+        return rank.leaving
+    return stacks.waits_for_peers(rank.stack) and (rank.waiting or rank.idle or rank.tearing_down)
+
+
 def _end_without_verdict(turn: Turn, reason: str) -> None:
-    if _follow_writers(turn):
-        turn.enter(Phase.SAVING, reason)
-    else:
-        _terminate(turn, reason)
+    has_had_time = turn.state.paused == CLEAN_UP and any(
+        rank.alive and (not rank.in_trainer_call or stacks.handles_exception(rank)) for rank in turn.local_ranks
+    )
+    turn.actions.append(AnnounceEnd(reason))
+    turn.state.has_announced_end = True
+    unwinding.begin(turn, reason, 0.0 if has_had_time else policy.CLEAN_UP_S)
 
 
-def _terminate(turn: Turn, reason: str) -> None:
-    ask_to_terminate(turn, reason)
-    turn.enter(Phase.ENDED, reason)
-
-
-def _follow_writers(turn: Turn) -> list[Rank]:
-    """The ranks that write a checkpoint which can still be finished. It also asks for the next look at them."""
-    state = turn.state
-    if turn.has_sampled(Depth.STACKS):
-        frozen = {reading.rank.rank for reading in turn.observation.readings if reading.is_frozen}
-        state.writers = frozenset(rank.rank for rank in turn.local_ranks if _writes(rank, turn)) - frozen
-    elif turn.since_sample_s >= policy.SHORTEST_SAMPLE_GAP_S:
-        turn.sample(Depth.BRIEF, this_node_only=True)
-    return [rank for rank in turn.local_ranks if rank.rank in state.writers and rank.alive]
-
-
-def _writes(rank: Rank, turn: Turn) -> bool:
-    if not rank.alive or rank.stopped:
-        return False
-    if rank.spinning_s >= policy.CHECKPOINT_STUCK_S and is_stuck_behind_nccl(rank, turn.evidence):
-        return False
-    if not rank.threads:  # pickling can hold the GIL for a while
-        return rank.rank in turn.state.writers
-    return stacks.writes_checkpoint(rank)
-
-
-def _fails_by_itself(rank: Rank) -> bool:
-    if rank.failure is None or not rank.leaving:
-        return False
-    return rank.failure.kind is not FailureKind.SECONDARY and not departures.has_chosen_to_exit(rank)
+def _insist(turn: Turn) -> None:
+    """A rank that is still there may have registered late."""
+    if turn.in_phase_s >= policy.STUCK_AFTER_INTERRUPT_S:
+        ask_to_terminate(turn, "the job has been ended")
+        turn.enter(Phase.ENDED, "a rank is still there")
 
 
 def _is_stuck_while_draining(turn: Turn) -> bool:

@@ -25,17 +25,16 @@ _RULES: dict[Phase, Callable[[Turn], None]] = {
     Phase.WARNED: watching.watch_after_warning,
     Phase.DRAINING: ending.drain,
     Phase.TEARDOWN: ending.drain,
-    Phase.ENDING: ending.end_or_wait_for_checkpoint,
-    Phase.SAVING: ending.wait_for_checkpoint,
+    Phase.UNWINDING: ending.unwind,
     Phase.ENDED: ending.drain,
 }
 """The other phases only wait for an event."""
 
 _QUIET = {Phase.DISCOVERING, Phase.WATCHING, Phase.WARNED}
 _UNDECIDED = {*_QUIET, Phase.SETTLING, Phase.CONFIRMING}
-_BUSY = {Phase.SETTLING, Phase.CONFIRMING, Phase.FREEZING, Phase.REPORTING, Phase.ENDING, Phase.SAVING}
+_BUSY = {Phase.SETTLING, Phase.CONFIRMING, Phase.FREEZING, Phase.REPORTING}
 """In these, a process that has asked for leave to exit is kept waiting, and so is the sentinel's own end."""
-_WINDING_DOWN = {Phase.DRAINING, Phase.TEARDOWN, Phase.ENDED}
+_WINDING_DOWN = {Phase.DRAINING, Phase.TEARDOWN, Phase.UNWINDING, Phase.ENDED}
 
 
 def step(state: State, observation: Observation, now: float) -> tuple[State, list[Action]]:
@@ -77,7 +76,7 @@ def _decide(turn: Turn) -> None:
 
 def _reason_to_pause(turn: Turn) -> str | None:
     cluster = turn.observation.cluster
-    if turn.state.phase in _WINDING_DOWN:
+    if turn.state.phase in (Phase.DRAINING, Phase.TEARDOWN):
         return ending.CLEAN_UP if ending.waits_for_clean_up(turn) else None
     if turn.state.phase not in _UNDECIDED or turn.state.phase is Phase.DISCOVERING:
         return None
@@ -92,7 +91,7 @@ def _react_to_event(turn: Turn) -> bool:
     is_interrupted = departures.is_interrupted(turn.evidence)
     turn.state.interruption = turn.state.interruption.extended(is_interrupted, turn.now)
     launcher_is_ending = any(request.is_launcher for request in observation.exit_requests)
-    if observation.verdict and turn.state.verdict is None:
+    if observation.verdict and turn.state.verdict is None and phase is not Phase.UNWINDING:
         ending.carry_out(turn, observation.verdict)
     elif observation.is_orphaned and phase in (*_UNDECIDED, Phase.STOOD_DOWN, Phase.DRAINING):
         turn.enter(Phase.TEARDOWN, "the process that waited for the ranks has gone")
@@ -121,7 +120,7 @@ def _is_busy(turn: Turn) -> bool:
 def _answer_exit_requests(turn: Turn) -> None:
     for request in turn.observation.exit_requests:
         if not _must_stay(turn, request):
-            turn.actions.append(GrantExit(request.pid, job_is_over=turn.state.verdict is not None))
+            turn.actions.append(GrantExit(request.pid, job_is_over=turn.state.phase in (Phase.UNWINDING, Phase.ENDED)))
 
 
 def _must_stay(turn: Turn, request: ExitRequest) -> bool:

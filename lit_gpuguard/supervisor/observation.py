@@ -16,8 +16,6 @@ class Depth(IntEnum):
 
     CACHED = 0
     """Only the heartbeats are read. The rest is from the last sample."""
-    STACKS = 1
-    """New stacks from the ranks that can answer."""
     BRIEF = 2
     """Every rank's stacks, its unfinished calls, and its use of CPU, disk, network and GPU."""
     FULL = 3
@@ -89,6 +87,14 @@ class Reading:
     """A native debugger holds it."""
     is_frozen: bool = False
     """A ``FINAL`` sample has stopped it for good."""
+    is_registered: bool = True
+    has_answered: bool = True
+    """The last sample's stacks are its own account. Read from outside, they do not show an exception."""
+    handles_ctrl_c: bool = False
+    is_writing: bool = False
+    """It, or a program that it has just started, has an output open that does not stay open between steps."""
+    stream_busy: Optional[bool] = None
+    has_unwound: bool = False
 
 
 class ExitRequest(NamedTuple):

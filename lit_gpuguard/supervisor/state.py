@@ -29,8 +29,7 @@ class Phase(Enum):
     STOOD_DOWN = "a failure has its verdict, nothing may be ended, and nothing more is judged"
     DRAINING = "the whole job got a signal, and may finish in its own way"
     TEARDOWN = "the job's launcher has gone or is taking it down"
-    ENDING = "the ranks are muted, and asked whether one writes a checkpoint"
-    SAVING = "a checkpoint gets time to finish"
+    UNWINDING = "the ranks clean up, each as far as it can"
     ENDED = "the job has been ended, or is ending by itself after its verdict"
     DONE = "no process is left to watch"
 
@@ -56,6 +55,25 @@ class Streak(NamedTuple):
     def length_s(self, now: float) -> float:
         """Zero while the value is false."""
         return now - self.since if self.value else 0.0
+
+
+class Step(Enum):
+    """The last thing that was done to bring a rank to its exit."""
+
+    TOLD = "it knows that the job ends"
+    INTERRUPTED = "it is cut off from its peers, and an exception is raised in it"
+    ABANDONED = "a side thread cleans up for it"
+    GIVEN_UP = "that is stuck too"
+
+
+class Exiting(NamedTuple):
+    """What is remembered of a rank while the job unwinds."""
+
+    step: Step = Step.TOLD
+    standstill: Streak = Streak()
+    cleans_up: bool = False
+    is_gpu_free: bool = False
+    """Its GPU has been seen with nothing to do, so no stuck kernel is queued there."""
 
 
 class Finding(NamedTuple):
@@ -88,7 +106,7 @@ class State:
     verdict: Optional[RenderedVerdict] = None
     """The one that ends the job."""
     has_announced_end: bool = False
-    """The printed verdict has said that the guard ends the job."""
+    """The user has been told that the guard ends the job."""
 
     is_rescued: bool = False
     """The present signal, or loss of the launcher, has had its ``Rescue``."""
@@ -107,8 +125,10 @@ class State:
     exit_hold: Streak = field(default_factory=Streak)
     left_alone: Streak = field(default_factory=Streak)
     """Of ranks without their launcher, or of a launcher without its ranks."""
-    writers: frozenset[int] = frozenset()
-    """The ranks that were last seen writing a checkpoint."""
+    exiting: dict[int, Exiting] = field(default_factory=dict)
+    clean_up_s: float = 0.0
+    """How long the ranks may unwind."""
+    has_shown_verdict: bool = False
 
 
 @dataclass

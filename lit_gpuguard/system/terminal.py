@@ -31,12 +31,9 @@ def flush() -> None:
             stream.flush()
 
 
-def mute() -> None:
-    """Drop all that this process prints from now on, from native code too."""
-    flush()
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 1)
-    os.dup2(nowhere, 2)
+def mute_errors() -> None:
+    """Drop all that this process writes to standard error from now on, from native code too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def in_notebook() -> bool:

@@ -12,14 +12,17 @@ from lit_gpuguard.diagnosis.evidence import Exit, Failure, FailureKind, Frame, P
 from lit_gpuguard.diagnosis.verdict import Outcome
 from lit_gpuguard.supervisor import ending, machine
 from lit_gpuguard.supervisor.actions import (
+    Abandon,
+    AnnounceEnd,
     Deliver,
     GrantExit,
-    Mute,
+    Interrupt,
     Notice,
     Print,
     QuitLauncher,
     Rescue,
     Terminate,
+    Unwind,
     WriteReport,
 )
 from lit_gpuguard.supervisor.observation import Cluster, ExitRequest
@@ -38,9 +41,9 @@ def deadlock(**settings):
 
 def test_a_deadlock_passes_through_these_phases_and_is_reported_before_it_is_ended():
     job = deadlock().run(10)
-    assert [phase.name for phase in job.phases] == ["WATCHING", "CONFIRMING", "REPORTING", "ENDING", "ENDED", "DONE"]
-    kinds = [type(action) for _, action in job.done if isinstance(action, (WriteReport, Mute, Deliver, Terminate))]
-    assert kinds[:4] == [WriteReport, Mute, Deliver, Terminate] and kinds.count(Deliver) == 1
+    assert " ".join(phase.name for phase in job.phases) == "WATCHING CONFIRMING REPORTING UNWINDING ENDED DONE"
+    kinds = [type(action) for _, action in job.done if isinstance(action, (WriteReport, Deliver, Unwind, Terminate))]
+    assert kinds[:4] == [WriteReport, Deliver, Unwind, Terminate] and kinds.count(Deliver) == 1
 
 
 def test_a_step_changes_neither_the_state_nor_the_observation():
@@ -132,7 +135,7 @@ def test_whatever_happens_nothing_is_ended_where_the_guard_may_only_warn(restrai
             job.ranks[:] = [random_rank(rng)] * 2 if rng.random() < 0.3 else [random_rank(rng), random_rank(rng)]
             job.extra["is_orphaned"] = rng.random() < 0.1
             job.run(12, tick_s=1)
-        assert not job.actions_of((Terminate, Mute, QuitLauncher)), seed
+        assert not job.actions_of((Terminate, Unwind, Interrupt, Abandon, QuitLauncher)), seed
         verdicts += len(job.verdicts)
     assert verdicts > 20
 
@@ -161,7 +164,8 @@ def test_a_rank_that_computes_beside_its_call_is_no_part_of_a_cycle_whenever_the
 
 def test_ranks_that_all_raise_keep_their_own_exit():
     job = FakeJob(idle(facts=RAISED), idle(facts=RAISED)).run(2)
-    assert [action.outcome for action in job.actions_of(Deliver)] == [Outcome.ENDED_ITSELF] and not job.actions_of(Mute)
+    assert [action.outcome for action in job.actions_of(Deliver)] == [Outcome.ENDED_ITSELF]
+    assert job.actions_of(Unwind)[0].keeping_status == (0, 1) and not job.actions_of((Interrupt, Abandon))
 
 
 def test_ranks_that_all_call_exit_zero_are_no_incident_unless_a_launcher_waits():
@@ -199,8 +203,12 @@ def test_a_checkpoint_gets_5_min_and_none_if_it_is_stuck_behind_a_collective():
 @pytest.mark.parametrize(
     ("rank", "allowed_s"),
     [
-        (idle(), 5),
-        (working(), 30),
+        (idle(), 300),
+        (working(), 300),
+        (idle(facts={"signal": "SIGINT"}), 5),
+        (working(facts={"signal": "SIGINT"}), 30),
+        (idle(facts={"signal": "SIGINT"}, reading={"handles_ctrl_c": True}), 300),
+        (waiting(), 5),
         (working(facts=OUTSIDE | {"leaving": True}), 300),
         (idle(facts=OUTSIDE | {"leaving": True}), 300),
         (idle(at=(PLANTED._replace(function="on_exception"),)), 300),
@@ -211,6 +219,10 @@ def test_a_checkpoint_gets_5_min_and_none_if_it_is_stuck_behind_a_collective():
     ids=[
         "idle",
         "working",
+        "idle after Ctrl-C",
+        "working after Ctrl-C",
+        "its own handler of Ctrl-C",
+        "in a step's collective",
         "cleaning up",
         "upload at exit",
         "upload in a hook",
@@ -220,9 +232,9 @@ def test_a_checkpoint_gets_5_min_and_none_if_it_is_stuck_behind_a_collective():
     ],
 )
 def test_after_a_signal_to_the_whole_job_work_gets_more_time_and_there_is_no_report(rank, allowed_s):
-    job = FakeJob(FakeRank(**vars(rank) | {"facts": rank.facts | {"signal": "SIGTERM"}})).run(allowed_s + 5, 0.5)
+    job = FakeJob(FakeRank(**vars(rank) | {"facts": {"signal": "SIGTERM"} | rank.facts})).run(allowed_s + 5, 0.5)
     assert allowed_s <= job.ended_at <= allowed_s + 3 and not job.verdicts and not job.actions_of(Notice)
-    assert job.actions_of(Terminate)[0].reason
+    assert job.actions_of(AnnounceEnd)
 
 
 def test_a_rank_finishes_its_clean_up_after_the_main_process_has_gone():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lit_gpuguard.cli.run.relay import Relay
 from lit_gpuguard.diagnosis.verdict import Outcome
-from lit_gpuguard.link import channel, messages
+from lit_gpuguard.link import channel, messages, ownership
 from lit_gpuguard.rank import early, jobs
 from lit_gpuguard.system import log, procfs, terminal
 from lit_gpuguard.system.children import die_with_parent
@@ -54,7 +54,7 @@ def supervise(command: list[str], variables: dict[str, str], relay: Relay) -> En
                     terminal.write(ended.text)
             elif is_over:
                 if child.returncode < 0 and variables and not relay.was_told_to_stop:  # a restart may follow
-                    _end_the_rest(child, key)
+                    _end_the_rest(child, key, has_verdict=False)
                 return Ending(child.returncode, ended)
             relay.forward(child, 0.05)
 
@@ -81,7 +81,7 @@ def _wait_for_job(
 
 def _end_command(child: subprocess.Popen[bytes], key: str, ended: messages.Ended) -> int:
     own_status = child.returncode
-    _end_the_rest(child, key)
+    _end_the_rest(child, key, has_verdict=True)
     terminal.write(ended.text)
     if own_status and own_status > 0 and ended.outcome is Outcome.ENDED_ITSELF:
         return own_status
@@ -116,9 +116,11 @@ def _awaits_verdict(key: str, has_failed: bool) -> bool:
     return has_failed or not _processes_with(jobs.WRAPPER_VARIABLE, key)
 
 
-def _end_the_rest(child: subprocess.Popen[bytes], key: str) -> None:
+def _end_the_rest(child: subprocess.Popen[bytes], key: str, has_verdict: bool) -> None:
     """End what is left of the command. A process in a session or cgroup of its own is no longer a part of it."""
     for process in _processes_with(jobs.WRAPPER_VARIABLE, key):
+        if ownership.is_clean_up(process) or (has_verdict and ownership.VARIABLE in procfs.environment(process.pid)):
+            continue  # the sentinel has ended whatever should go of the ranks' programs
         if process.session == os.getsid(0) and procfs.cgroups(process.pid) == procfs.cgroups(os.getpid()):
             process.send(signal.SIGKILL)
     child.kill()

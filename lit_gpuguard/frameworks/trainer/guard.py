@@ -17,6 +17,7 @@ from lit_gpuguard.frameworks.trainer.timing import TrainerTimingTask
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import subprocesses
+from lit_gpuguard.rank.outputs import LastingFilesTask
 from lit_gpuguard.rank.session import Stage, session
 from lit_gpuguard.rank.training import OWN_LOOP
 from lit_gpuguard.settings import Settings
@@ -62,6 +63,7 @@ def _attach_parts(call: TrainerCall, settings: Settings) -> None:
     trainer = call.trainer
     patches.patch_loops(trainer)
     call.recovery = FitRecovery(call, settings)
+    call.tasks.append(LastingFilesTask(session.note_lasting_files))
     if trainer.world_size == 1:
         return
     if settings.checks:
@@ -91,3 +93,4 @@ def _rearm_after(teardown: Callable[..., None], /, *args: Any, **kwargs: Any) ->
     teardown(*args, **kwargs)
     if session.reporter is not None and session.stage is not Stage.UNGUARDED:
         session.reporter.native.arm()
+        session.reporter.unwinder.arm()

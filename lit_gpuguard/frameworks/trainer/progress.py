@@ -138,6 +138,9 @@ class Progress(Training):
         else:
             self._pass.cut_at = line
 
+    def list_loggers(self) -> list[Any]:
+        return list(self.trainer.loggers) if self.trainer is not None else []
+
     def take_measurements(self) -> Measurements | None:
         call = self.call
         return call.measurer.take() if call and call.measurer else None

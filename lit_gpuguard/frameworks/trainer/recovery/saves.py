@@ -49,13 +49,17 @@ class Saves:
         self._superseded.discard(path)
         if not given.get("weights_only"):
             self._note(Save(path, trainer.global_step, can_resume=True))
-            session.note_checkpoint(path, trainer.global_step)
+            session.note_checkpoint(path, trainer.global_step, _saves_in_background(trainer))
         if trainer.world_size == 1 or stacks.runs(frames.stack_of(sys._getframe()), upstream.CALLBACK_SAVE):
             self._on_common_save()
 
     def _note(self, save: Save) -> None:
         self.all = [*(other for other in self.all[-_KEPT_SAVES:] if other.path != save.path), save]
         self._on_change()
+
+
+def _saves_in_background(trainer: Any) -> bool:
+    return any(kind.__name__ == "AsyncCheckpointIO" for kind in type(trainer.strategy.checkpoint_io).__mro__)
 
 
 def _absolute(path: Any) -> str:
