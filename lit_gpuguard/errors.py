@@ -49,6 +49,10 @@ class ResumeError(GPUGuardError, RuntimeError):
     """A restarted fit has no state that it can trust, and to begin again could destroy its checkpoints."""
 
 
+class EvenStepsError(GPUGuardError, RuntimeError):
+    """The ranks have unequal shares of the validation or test data, and could not finish them without a hang."""
+
+
 class LaunchError(GPUGuardError, ValueError):
     """The job cannot start as it is set up, and would hang if it tried."""
 

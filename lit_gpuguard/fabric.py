@@ -50,12 +50,6 @@ class SafeDDP(GuardedDDP, DDPStrategy):
             loop.note_model(ddp)
         return ddp
 
-    def backward(self, tensor: Any, *args: Any, **kwargs: Any) -> None:
-        loop = self._loop
-        if loop is None or loop.measurer is None:
-            return super().backward(tensor, *args, **kwargs)
-        loop.measurer.timer.time_backward(super().backward, tensor, *args, **kwargs)
-
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         if loop := self._loop:
             loop.before_optimizer_step(optimizer)

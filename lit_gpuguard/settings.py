@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import Optional, Union
 
 from lit_gpuguard.errors import SettingError
-from lit_gpuguard.system import notifications
+from lit_gpuguard.system import notifications, secrets
 from lit_gpuguard.system.log import LEVELS
 
 Duration = Union[float, timedelta, str]
@@ -24,7 +24,9 @@ Urls = Union[str, list[str]]
 OFF = math.inf
 ACTIONS = ("end", "warn")
 TIMEOUTS = ("hang_timeout", "barrier_timeout", "startup_timeout")
-NCCL_CHOICES = ("nvlink-only", "no-p2p", "no-ib", "safe", "debug", "auto")
+CLAIM_VARIABLE = "_GPUGUARD_CLAIM"
+"""Holds the claimed GPUs, in each process of the job that has claimed them."""
+NCCL_CHOICES = ("nvlink-only", "no-p2p", "no-ib", "no-cumem", "no-shm", "safe", "debug", "auto")
 NAMES = (*TIMEOUTS, "action", "report_dir", "nccl", "rescue", "notify", "on_incident", "checks")
 
 _SECONDS_PER_UNIT = {
@@ -160,6 +162,7 @@ def _parse_urls(name: str, value: object) -> tuple[str, ...]:
         raise SettingError(f"{name} takes an Apprise URL, such as 'ntfy://my-topic', or a list of them.")
     urls = tuple(url for urls in given for url in str(urls).split())
     if urls:
+        secrets.remember(urls)
         notifications.check(name, urls)
     return urls
 

@@ -108,7 +108,6 @@ CHECK_CHILDREN = Attribute(f"{_LAUNCHERS}._ChildProcessObserver", "_run", since=
 OBSERVED_CHILDREN = Attribute(f"{_LAUNCHERS}._ChildProcessObserver", "_child_processes", since=(2, 1))
 
 FABRIC_SET_RANKS = Attribute("lightning.fabric.strategies.DDPStrategy", "_set_world_ranks")
-COMPILER_CONTEXT = Attribute("lightning.pytorch.LightningModule", "_compiler_ctx")
 MODEL_AVERAGER = Attribute(_DDP, "_model_averager")
 LOGGED_VALUE = Attribute("lightning.pytorch.trainer.connectors.logger_connector.result", "_ResultMetric")
 METRIC_UPDATES = Attribute("torchmetrics.Metric", "_update_count")
@@ -145,9 +144,6 @@ RESTART_FLAGS = (
 TRAINING_LOADER = Attribute("lightning.pytorch.loops._FitLoop", "_combined_loader")
 LOOPS_FETCHER = Attribute("lightning.pytorch.loops._FitLoop", "_data_fetcher")
 EVALUATION_STEP = Attribute("lightning.pytorch.loops._EvaluationLoop", "_evaluation_step")
-SHARE_SIGTERM = Attribute("lightning.pytorch.loops._TrainingEpochLoop", "_broadcast_sigterm_tensor", since=(2, 5, 2))
-BEFORE_FETCH = Attribute("lightning.pytorch.loops.fetchers._DataFetcher", "_start_profiler")
-AFTER_FETCH = Attribute("lightning.pytorch.loops.fetchers._DataFetcher", "_stop_profiler")
 COMBINED_ITERATOR = Attribute("lightning.pytorch.utilities.CombinedLoader", "_iterator")
 
 # Checkpoints
@@ -205,7 +201,6 @@ BATCHES_REQUESTED = Attribute(f"{_LOADER}._MultiProcessingDataLoaderIter", "_sen
 BATCHES_RECEIVED = Attribute(f"{_LOADER}._MultiProcessingDataLoaderIter", "_rcvd_idx")
 DDP_PARAMETERS = Attribute("torch.nn.parallel.DistributedDataParallel", "_module_parameters")
 SYNC_BUFFERS = Attribute("torch.nn.parallel.DistributedDataParallel", "_sync_buffers")
-AUTOGRAD_ENGINE = Attribute("torch.autograd.Variable", "_execution_engine")
 
 # torch's functions in stacks
 
@@ -219,6 +214,7 @@ UNPICKLE_OBJECT = Function("torch", "distributed_c10d.py", "_tensor_to_object")
 DDP_FORWARD = Function("torch", "parallel/distributed.py", "forward")
 DDP_JOIN_REDUCTION = Function("torch", "parallel/distributed.py", "_match_unused_params_allreduce")
 BATCH_NORM_FORWARD = Function("torch", "modules/batchnorm.py", "forward")
+LOADER_NEXT = Function("torch", "data/dataloader.py", "__next__")
 LOADER_GET = Function("torch", "data/dataloader.py", "_get_data")
 LOADER_TRY_GET = Function("torch", "data/dataloader.py", "_try_get_data")
 LOADER_WORKER = Function("torch", "_utils/worker.py", "_worker_loop")

@@ -15,6 +15,7 @@ from lit_gpuguard.system.children import python_running
 from lit_gpuguard.system.descriptors import anonymous_file
 
 Sender = subprocess.Popen
+_COMMAND_VARIABLE = "_GPUGUARD_ON_INCIDENT"
 
 
 class Message(NamedTuple):
@@ -31,8 +32,9 @@ def send(settings: Settings, message: Message, folder: Path, cwd: str, environme
         text = json.dumps([settings.notify, message.title, message.body])
         started += _start(python_running("lit_gpuguard.alerts.sender"), text, folder / "notify.log", "/", environment)
     if settings.on_incident:
-        command = ["/bin/sh", "-c", settings.on_incident]
-        started += _start(command, message.report, folder / "on_incident.log", cwd, environment)
+        command = ["/bin/sh", "-c", f'eval "${_COMMAND_VARIABLE}"']  # it may hold a token, which `ps` would show
+        with_command = {**environment, _COMMAND_VARIABLE: settings.on_incident}
+        started += _start(command, message.report, folder / "on_incident.log", cwd, with_command)
     return started
 
 

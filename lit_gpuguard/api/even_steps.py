@@ -10,8 +10,8 @@ from lit_gpuguard.settings import is_disabled
 class EvenStepsLogic:
     """Has all ranks leave a loop together, as soon as one runs out of batches or sets ``trainer.should_stop``.
 
-    It covers training, validation and test, and says once how many batches were left over. Each step costs one small
-    collective. ``predict`` is left alone, since a batch that is left out there is a result that is lost.
+    It says once how many training batches were left over. In validation and test each rank finishes its share, or
+    ``EvenStepsError`` says why that would hang. Each step costs one small collective. ``predict`` is left alone.
 
     Example::
 
@@ -43,7 +43,8 @@ class EvenStepsLogic:
             from lit_gpuguard.frameworks.trainer.call import current
 
             call = current.get()
-            if call is not None and call.trainer is trainer:
+            if call is not None and call.trainer is trainer and call.lockstep is not None:
+                call.lockstep.close()
                 call.lockstep = None
                 if call.progress is None:  # otherwise the guard closes it
                     call.close()

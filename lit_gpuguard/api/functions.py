@@ -62,7 +62,8 @@ def apply_nccl_preset(name: str) -> None:
     """Set NCCL's variables for this process and those that it starts. The user's own values are kept.
 
     Args:
-        name: ``nvlink-only``, ``no-p2p``, ``no-ib``, ``safe``, ``debug``, or ``auto`` to probe the visible GPUs.
+        name: ``nvlink-only``, ``no-p2p``, ``no-ib``, ``no-cumem``, ``no-shm``, ``safe``, ``debug``, or ``auto`` to
+            probe the visible GPUs.
 
     Raises:
         PresetError: the process group exists already, or no setting passes the probe.

@@ -45,7 +45,9 @@ class Digests:
         if id(ddp) != self._wrapper:
             self._wrapper, self._frozen = id(ddp), {id(p) for p in known if not p.requires_grad}
         synced = {id(p) for p in known if not (p.requires_grad and id(p) in self._frozen)}
-        parameters = {name: p for name, p in name_parameters(ddp).items() if _is_plain(p)}
+        # A frozen network that is added later, perhaps by one rank alone, is no part of the training.
+        parameters = {name: p for name, p in name_parameters(ddp).items() if p.requires_grad or id(p) in synced}
+        parameters = {name: p for name, p in parameters.items() if _is_plain(p)}
         shapes = {name: str(list(parameter.shape)) for name, parameter in parameters.items()}
         unsynced = [name for name, parameter in parameters.items() if id(parameter) not in synced]
         self._unread.append(_Unread(Digest(point, step, shapes, unsynced), *_start_sums(parameters)))

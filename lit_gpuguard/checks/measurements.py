@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Generic, NamedTuple, Optional, TypeVar
 
 from lit_gpuguard.diagnosis.evidence import Frame
@@ -31,20 +32,20 @@ class Digest(NamedTuple):
 BEFORE_TRAINING, AFTER_TRAINING = 0, -1
 
 
-class StepTiming(NamedTuple):
-    """Where one step's time went."""
+class Place(str, Enum):
+    WAITING = "waiting"
+    """In a collective, in the backward pass, or for its GPU."""
+    LOADER = "loader"
+    HOST = "host code"
+
+
+class Glance(NamedTuple):
+    """Where the training thread was at one moment."""
 
     step: int
     at_s: float
-    """When it began, on the rank's own clock."""
-    length_s: float
-    waited_s: float
-    """In collectives. On a GPU this is the device's time, since the host runs on."""
-    loader_s: float
-    launch_s: float
-    """The host's time for the forward and the backward pass."""
-    gpu_s: Optional[float] = None
-    """The GPU's time for the same."""
+    """On the rank's own clock."""
+    place: Place
 
 
 @dataclass
@@ -59,7 +60,8 @@ class Measurements:
     lines: dict[str, Frame] = field(default_factory=dict)
     """Where each key of ``reductions`` is logged."""
     digests: list[Digest] = field(default_factory=list)
-    timings: list[StepTiming] = field(default_factory=list)
+    glances: list[Glance] = field(default_factory=list)
+    uses_gpu: bool = False
     gpu_utilisation: Optional[int] = None
     throttle_reasons: list[str] = field(default_factory=list)
     """The sentinel adds these two, from NVML."""

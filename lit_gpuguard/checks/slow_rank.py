@@ -1,125 +1,149 @@
 """A rank that keeps the others waiting, step after step.
 
-The ranks time different steps, so it is their distributions that are compared. A slow rank almost never waits, and its
-peers almost always do. Neither holds if another rank is slow in each step, or if rank 0 logs or saves now and then.
+DDP waits at the end of the backward pass. So a slow rank's peers are found there, or in a collective, more often than
+it is. Each step counts once, so that rank 0's long steps, in which it saves or logs, weigh little.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict, deque
-from collections.abc import Iterable
-from statistics import mean, median
+from dataclasses import dataclass, field
+from statistics import mean, median, variance
 
-from lit_gpuguard.checks.measurements import Measurements, SilentFault, StepTiming
+from lit_gpuguard.checks.measurements import Glance, Measurements, Place, SilentFault
 from lit_gpuguard.diagnosis.words import name_ranks, ranks_do
 
-_KEPT_TIMINGS = 40
-_FEWEST_TIMINGS, _FEWEST_TIMINGS_AT_END = 24, 16
+_KEPT_GLANCES, _KEPT_READINGS = 800, 40
+_FEWEST_STEPS, _FEWEST_STEPS_AT_END, _FEWEST_READINGS = 24, 16, 10
 _SHORTEST_SPAN_S = 10.0
 """While the run goes on, so that a slow start does not count."""
-_ALMOST_ALWAYS = 0.85
-_LEAST_SHARE_OF_STEP = 0.1
+_LEAST_SHARE_OF_STEP = 0.12
+_LEAST_STANDARD_ERRORS = 5.0
 _LEAST_DELAY_S, _LEAST_DELAY_OF_RANK_0_S = 0.002, 0.005
 """Rank 0 draws the progress bar and writes the logs, which takes it milliseconds."""
-_LEAST_LOSS_S = 0.5
+_LONG_STEP = 2.0
+"""A step that takes this many times the average is no usual one."""
+_ALMOST_ALWAYS = 0.85
 _BUSY_GPU_PERCENT = 90
 _ADVICE = {
-    "loader": "Give that loader more workers, and look at that rank's share of the data and at its disk.",
-    "host code": "Look for work that only that rank does, and for other programs on its CPUs.",
-    "GPU": "Compare that GPU with the others in nvidia-smi: its clocks, power limit, temperature and other users. "
-    "Larger samples on that rank look the same.",
+    Place.LOADER: "Give that loader more workers, and look at that rank's share of the data and at its disk.",
+    Place.HOST: "Look for work that only that rank does, and for other programs on its CPUs.",
 }
+_GPU_ADVICE = "Compare that GPU with the others in nvidia-smi: its clocks, its temperature and its cooling."
+
+
+@dataclass
+class _Pace:
+    """What is known of one rank's recent steps."""
+
+    glances: deque[Glance] = field(default_factory=lambda: deque(maxlen=_KEPT_GLANCES))
+    uses_gpu: bool = False
+    utilisation: deque[int] = field(default_factory=lambda: deque(maxlen=_KEPT_READINGS))
+    throttle_reasons: deque[list[str]] = field(default_factory=lambda: deque(maxlen=_KEPT_READINGS))
+
+    @property
+    def span_s(self) -> float:
+        return self.glances[-1].at_s - self.glances[0].at_s
+
+    @property
+    def step_s(self) -> float:
+        return self.span_s / max(1, self.glances[-1].step - self.glances[0].step)
+
+    def list_shares(self, place: Place) -> list[float]:
+        """For each usual step that was glanced at, the share of its time in that place."""
+        steps = [list(group) for _, group in itertools.groupby(self.glances, lambda glance: glance.step)]
+        usual = [step for step in steps if step[-1].at_s - step[0].at_s <= _LONG_STEP * self.step_s]
+        return [sum(glance.place is place for glance in step) / len(step) for step in usual]
 
 
 class SlowRank:
     def __init__(self) -> None:
         self._call = 0
-        self._timings: dict[int, deque[StepTiming]] = defaultdict(lambda: deque(maxlen=_KEPT_TIMINGS))
-        self._utilisation: dict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_KEPT_TIMINGS))
-        self._throttle_reasons: dict[int, list[str]] = {}
+        self._paces: dict[int, _Pace] = defaultdict(_Pace)
         self._finished: set[int] = set()
 
     def waiting_shares(self) -> dict[int, float]:
-        """For each rank, the share of its recent steps that it spent in collectives."""
-        return {
-            rank: min(1.0, sum(timing.waited_s for timing in timings) / sum(timing.length_s for timing in timings))
-            for rank, timings in self._timings.items()
-            if timings
-        }
+        """For each rank, the share of its recent steps that it spent in collectives and in the backward pass."""
+        shares = {rank: pace.list_shares(Place.WAITING) for rank, pace in self._paces.items()}
+        return {rank: mean(own) for rank, own in shares.items() if own}
 
     def add(self, measurements: Measurements) -> SilentFault | None:
-        rank = measurements.rank
         if measurements.call < self._call:
             return None
         if measurements.call > self._call:
             self._call, self._finished = measurements.call, set()
-            self._timings.clear()
-        self._timings[rank] += measurements.timings
+            self._paces.clear()
+        pace = self._paces[measurements.rank]
+        pace.glances += measurements.glances
+        pace.uses_gpu = measurements.uses_gpu
         if measurements.gpu_utilisation is not None and not measurements.is_last:
-            self._utilisation[rank].append(measurements.gpu_utilisation)
-            self._throttle_reasons[rank] = measurements.throttle_reasons
+            pace.utilisation.append(measurements.gpu_utilisation)
+            pace.throttle_reasons.append(measurements.throttle_reasons)
         if measurements.is_last:
-            self._finished.add(rank)
+            self._finished.add(measurements.rank)
+        has_ended = len(self._finished) == measurements.world_size
         # On many ranks, once for each round of reports is enough.
-        is_due = rank == 0 or len(self._finished) == measurements.world_size
-        return self._judge() if is_due and self._has_seen_enough(measurements.world_size) else None
+        if len(self._paces) < measurements.world_size or not (measurements.rank == 0 or has_ended):
+            return None
+        return self._find_slow_hosts(has_ended) or self._find_throttled_gpus()
 
-    def _has_seen_enough(self, world_size: int) -> bool:
-        if len(self._timings) < world_size:
-            return False
-        if len(self._finished) == world_size:
-            return all(len(timings) >= _FEWEST_TIMINGS_AT_END for timings in self._timings.values())
-        return all(
-            len(timings) >= _FEWEST_TIMINGS and timings[-1].at_s - timings[0].at_s >= _SHORTEST_SPAN_S
-            for timings in self._timings.values()
-        )
-
-    def _judge(self) -> SilentFault | None:
-        waits = {rank: sorted(timing.waited_s for timing in timings) for rank, timings in self._timings.items()}
-        usual_most = {rank: own[int(_ALMOST_ALWAYS * len(own))] for rank, own in waits.items()}
-        usual_least = {rank: own[-1 - int(_ALMOST_ALWAYS * len(own))] for rank, own in waits.items()}
-        step_s = self._median(self._timings, "length_s")
-        longest_wait_s = max(usual_least.values())
-        least_delay_s = {rank: _LEAST_DELAY_S if rank else _LEAST_DELAY_OF_RANK_0_S for rank in waits}
-        slow = [
-            rank
-            for rank in sorted(waits)
-            if longest_wait_s - usual_most[rank] >= max(least_delay_s[rank], _LEAST_SHARE_OF_STEP * step_s)
-        ]
+    def _find_slow_hosts(self, has_ended: bool) -> SilentFault | None:
+        waits = {rank: pace.list_shares(Place.WAITING) for rank, pace in self._paces.items()}
+        if min(map(len, waits.values())) < (_FEWEST_STEPS_AT_END if has_ended else _FEWEST_STEPS):
+            return None
+        if not has_ended and min(pace.span_s for pace in self._paces.values()) < _SHORTEST_SPAN_S:
+            return None
+        most_waiting = max(waits, key=lambda rank: mean(waits[rank]))
+        slow = [rank for rank in sorted(waits) if self._keeps_waiting(rank, most_waiting, waits)]
         if not slow:
             return None
         others = [rank for rank in waits if rank not in slow]
-        delay_s = self._median(others, "waited_s") - self._median(slow, "waited_s")
-        timings = self._timings[slow[0]]
-        if delay_s * (timings[-1].step - timings[0].step + 1) < _LEAST_LOSS_S or delay_s >= step_s:
-            return None
-        return self._describe(slow, others, delay_s, step_s)
-
-    def _describe(self, slow: list[int], others: list[int], delay_s: float, step_s: float) -> SilentFault:
-        part = self._find_slow_part(slow[0], others, delay_s)
+        share = min(0.99, self._compare(others, slow, Place.WAITING))
+        pace = self._paces[slow[0]]
         summary = (
-            f"{ranks_do(slow, 'is', 'are')} {delay_s / (step_s - delay_s):.0%} slower than {name_ranks(others)}, "
-            f"who wait {1000 * delay_s:.0f} ms of each {1000 * step_s:.0f} ms step (seen up to step "
-            f"{self._timings[slow[0]][-1].step})."
+            f"{ranks_do(slow, 'is', 'are')} about {share / (1 - share):.0%} slower than {name_ranks(others)}, who wait "
+            f"{1000 * share * pace.step_s:.0f} ms of each {1000 * pace.step_s:.0f} ms step "
+            f"(seen up to step {pace.glances[-1].step})."
         )
-        details = [f"The time goes into rank {slow[0]}'s {part}."]
-        if reasons := self._throttle_reasons.get(slow[0]):
-            details.append(f"NVML says that its GPU is throttled: {', '.join(reasons)}.")
-        return SilentFault("slow rank", summary, details, _ADVICE[part])
+        place = Place.LOADER if self._compare(slow[:1], others, Place.LOADER) >= share / 2 else Place.HOST
+        return SilentFault(
+            "slow rank", summary, [f"The time goes into rank {slow[0]}'s {place.value}."], _ADVICE[place]
+        )
 
-    def _find_slow_part(self, rank: int, others: list[int], delay_s: float) -> str:
-        def explains_delay(part: str) -> bool:
-            return self._median([rank], part) - self._median(others, part) >= delay_s / 2
+    def _keeps_waiting(self, rank: int, peer: int, waits: dict[int, list[float]]) -> bool:
+        own, theirs, pace = waits[rank], waits[peer], self._paces[rank]
+        share = mean(theirs) - mean(own)
+        standard_error = math.sqrt(variance(own) / len(own) + variance(theirs) / len(theirs))
+        if share < max(_LEAST_SHARE_OF_STEP, _LEAST_STANDARD_ERRORS * standard_error):
+            return False
+        if share * pace.step_s < (_LEAST_DELAY_S if rank else _LEAST_DELAY_OF_RANK_0_S):
+            return False
+        if mean(theirs[-len(theirs) // 4 :]) - mean(own[-len(own) // 4 :]) < share / 2:  # it was slow only at first
+            return False
+        if not pace.uses_gpu:
+            return True
+        # A GPU's work can hide a slow host. It does not if that GPU rests, while its peers' spin in NCCL.
+        peers_load = self._paces[peer].utilisation
+        return bool(pace.utilisation and peers_load) and mean(peers_load) - mean(pace.utilisation) >= 100 * share / 3
 
-        if explains_delay("loader_s"):
-            return "loader"
-        if self._timings[rank][-1].gpu_s is None:
-            return "host code"
-        if explains_delay("gpu_s") and not explains_delay("launch_s"):
-            return "GPU"
-        # A host that reads a result waits for its GPU, and then looks slow itself. That GPU never rests.
-        utilisation = self._utilisation[rank]
-        return "GPU" if utilisation and mean(utilisation) >= _BUSY_GPU_PERCENT else "host code"
+    def _find_throttled_gpus(self) -> SilentFault | None:
+        """A slow GPU and one that waits for it are equally busy, and so are their hosts. Only NVML tells them apart."""
+        if any(len(pace.throttle_reasons) < _FEWEST_READINGS for pace in self._paces.values()):
+            return None
+        throttled = {rank: mean(map(bool, pace.throttle_reasons)) for rank, pace in self._paces.items()}
+        others = [rank for rank, share in throttled.items() if share <= 1 - _ALMOST_ALWAYS]
+        slow = [rank for rank in sorted(throttled) if throttled[rank] >= _ALMOST_ALWAYS]
+        slow = [rank for rank in slow if mean(self._paces[rank].utilisation) >= _BUSY_GPU_PERCENT]
+        if not slow or not others:
+            return None
+        reasons = max(self._paces[slow[0]].throttle_reasons, key=len)
+        summary = f"{ranks_do(slow, 'is', 'are')} held back by the GPU's clocks, unlike {name_ranks(others)}."
+        details = [f"NVML says that rank {slow[0]}'s GPU is fully loaded, and throttled by {', '.join(reasons)}."]
+        return SilentFault("slow rank", summary, details, _GPU_ADVICE)
 
-    def _median(self, ranks: Iterable[int], part: str) -> float:
-        return median(getattr(timing, part) or 0.0 for rank in ranks for timing in self._timings[rank])
+    def _compare(self, ranks: list[int], others: list[int], place: Place) -> float:
+        """By how much of a step these ranks are longer in that place than the others."""
+        own, theirs = ([mean(self._paces[rank].list_shares(place)) for rank in side] for side in (ranks, others))
+        return median(own) - median(theirs)

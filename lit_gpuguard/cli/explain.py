@@ -1,6 +1,9 @@
 """``gpuguard explain``"""
 
+from __future__ import annotations
+
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -8,6 +11,7 @@ from lit_gpuguard.cli import add_json_option
 from lit_gpuguard.errors import InputError
 from lit_gpuguard.postmortem import sources
 from lit_gpuguard.report import page, schema, text
+from lit_gpuguard.system import log
 from lit_gpuguard.system.terminal import say
 
 
@@ -22,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.path is None and sys.stdin.isatty():
         raise InputError("Name a report folder, a folder of dumps or logs, or a log, or pipe a log in.")
-    if arguments.html and arguments.path and arguments.html.resolve() == Path(arguments.path).resolve():
-        raise InputError(f"--html would overwrite {arguments.path}. Name another file.")
+    if arguments.html:
+        _check_page(arguments.html, arguments.path)
     report = sources.explain(arguments.path or "-")
     print(schema.dumps(report) if arguments.json else text.render(report).rstrip())
     if arguments.html:
@@ -33,3 +37,14 @@ def run(arguments: argparse.Namespace) -> int:
             raise InputError(f"Cannot write {arguments.html}: {error.strerror}.") from None
         say(f"wrote {arguments.html}")
     return 0
+
+
+def _check_page(file: Path, source: str | None) -> None:
+    """Only an earlier page is replaced. Any other file may be the input, under another name, or a part of it."""
+    if not file.is_file() or not file.stat().st_size:
+        return
+    is_source = source not in (None, "-") and os.path.exists(source or "") and file.samefile(source or "")
+    with log.ignoring(OSError), file.open("rb") as existing:
+        if not is_source and existing.read(len(page.DOCTYPE)).lower() == page.DOCTYPE.lower().encode():
+            return
+    raise InputError(f"--html would overwrite {file}, which is no page. Name another file.")

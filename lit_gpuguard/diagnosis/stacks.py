@@ -29,7 +29,9 @@ _INSTALLED = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$|^<(string|decorato
 _BLOCKING_CALL = re.compile(r"\.(wait|synchronize|item|cpu|tolist|numpy)\(")
 _WAIT_FOR_WORK = re.compile(r"\.wait\(\s*\)")
 _CLOSING_HOOKS = {"on_save_checkpoint", "on_train_epoch_end", "on_train_end", "on_fit_end", "teardown"}
-_GUARDS_WRAPPER = re.compile(r"/lit_gpuguard/(rank/call_wrappers|system/(patching|boundary))\.py$")
+_GUARDS_WRAPPER = re.compile(
+    r"/lit_gpuguard/(rank/(call_wrappers|hidden_steps|refusal)|system/(patching|boundary))\.py$"
+)
 _ASYNC_OPTION = re.compile(r"async_op\s*=\s*(?!\s|False)")
 _LOGGER = re.compile(r"/(tensorboardX?|wandb|mlflow|comet_ml|neptune\w*|clearml|aim|sentry_sdk)/|/tqdm/_monitor\.py")
 _PROGRAM_CALL = re.compile(r"\bsystem\(|\bstdin\.write\(")

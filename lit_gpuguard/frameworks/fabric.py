@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from lit_gpuguard import upstream
-from lit_gpuguard.checks.measurements import Measurements
 from lit_gpuguard.checks.measurer import Measurer
-from lit_gpuguard.checks.tasks import DigestTask, TimingTask
+from lit_gpuguard.checks.tasks import DigestTask
 from lit_gpuguard.frameworks.jobs import greet, patch_child_observer
 from lit_gpuguard.frameworks.launch import Launch
 from lit_gpuguard.link.messages import JobSpec
@@ -33,19 +32,19 @@ _is_compiling = find_is_compiling()
 class FabricLoop(OwnLoop):
     """The checks go by the optimizers that Fabric has set up. Another one may be stepped on one rank alone."""
 
-    makes_group = is_between_steps = True
+    makes_group = True
 
     def __init__(self, strategy: Any) -> None:
         super().__init__()
         self.strategy = strategy
-        self.measurer = None
+        self._measurer: Measurer | None = None
         self._model: Callable[[], Any] = lambda: None
         self._optimizers: list[Any] = []
         self._shared_steps = 0
         self._call = GuardedCall()
         if strategy.world_size > 1 and strategy._guard_settings.checks:
-            self.measurer = Measurer(strategy.global_rank, strategy.world_size, strategy.root_device)
-            self._call.tasks = [DigestTask(self, self.measurer.digests), TimingTask(self, self.measurer.timer)]
+            self._measurer = Measurer(strategy.global_rank, strategy.world_size, strategy.root_device)
+            self._call.tasks = [DigestTask(self, self._measurer.digests)]
         self._call.start(0)
 
     def replica(self) -> tuple[Any, list[Any]]:
@@ -57,8 +56,9 @@ class FabricLoop(OwnLoop):
         own = [fabric for fabric in find_instances(*kinds) if fabric.strategy is self.strategy]
         return [logger for fabric in own for logger in fabric.loggers]
 
-    def take_measurements(self) -> Measurements | None:
-        return self.measurer.take() if self.measurer else None
+    @property
+    def measurer(self) -> Measurer | None:
+        return self._measurer
 
     @contained
     def note_model(self, ddp: Any) -> None:
@@ -83,6 +83,11 @@ class _FabricLaunch(Launch):
     def set_ranks(self) -> None:
         upstream.FABRIC_SET_RANKS.of(self.strategy)()
 
+    def run(self, stock: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if upstream.START_METHOD.of(self.strategy) == "popen":
+            self.set_ranks()  # before Lightning 2.1, each process takes itself for rank 0 until the rendezvous
+        return super().run(stock, function, *args, **kwargs)
+
     @contextlib.contextmanager
     def as_rank(self, job_id: JobId, spec: JobSpec) -> Iterator[None]:
         _begin(self.strategy, job_id, spec)
@@ -100,13 +105,15 @@ def begin_unless_launched(strategy: Any) -> None:
     """Under ``fabric run`` there is no ``launch``."""
     if loop_of(strategy) is None:
         collectives.turn_recorder_on()
-        spec = _FabricLaunch(strategy).make_spec()
+        launch = _FabricLaunch(strategy)
+        launch.set_ranks()
+        spec = launch.make_spec()
         _begin(strategy, jobs.shared_job(spec), spec)
         greet(strategy.global_rank, spec)
 
 
 def loop_of(strategy: Any) -> FabricLoop | None:
-    if _is_compiling():  # the timer's state would have a compiled step compiled again and again
+    if _is_compiling():  # a counter would have a compiled step compiled again and again
         return None
     loop = session.training
     return loop if isinstance(loop, FabricLoop) and loop.strategy is strategy else None

@@ -6,6 +6,7 @@ import inspect
 import os
 import socket
 import sys
+import threading
 from types import ModuleType
 from typing import Any, Callable
 from urllib.parse import parse_qs, urlparse
@@ -27,6 +28,8 @@ from lit_gpuguard.settings import Settings, is_disabled
 from lit_gpuguard.system import log
 from lit_gpuguard.system.patching import after_import, wrap
 
+_last_choice: object = None
+
 
 def start() -> None:
     if is_disabled():
@@ -35,7 +38,7 @@ def start() -> None:
     subprocesses.follow_children()
     session.install_hooks()
     after_import(upstream.C10D, _patch_c10d)
-    after_import("torch.cuda", lambda cuda: wrap(cuda, "set_device", _set_device))
+    after_import("torch.cuda", lambda cuda: wrap(cuda, "set_device", _set_device, is_hot=True))
     for module in ("hydra.core.utils", "threestudio.utils.config"):
         after_import(module, launch_time.pin)
     for namespace in upstream.NAMESPACES:
@@ -47,9 +50,16 @@ def _patch_c10d(c10d: ModuleType) -> None:
 
 
 def _set_device(set_device: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """Tell the sentinel of the GPU, since scripts often choose it after they have made the group."""
+    """Tell the sentinel of the GPU, since scripts often choose it after they have made the group.
+
+    Inductor calls it in each compiled graph, with the device that is current already.
+    """
+    global _last_choice
     set_device(*args, **kwargs)
-    session.note_device()
+    choice = (args, kwargs, threading.get_ident())
+    if choice != _last_choice:
+        _last_choice = choice
+        session.note_device()
 
 
 def _add_watchdog(init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,6 +74,7 @@ def _init_process_group(init: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         return init(*args, **kwargs)  # SafeDDP is in charge
     collectives.turn_recorder_on()
     torchrun.separate_attempts()
+    presets.avoid_known_failures()
     spec = None
     with log.ignoring(TypeError, KeyError, ValueError):
         given = inspect.signature(init).bind(*args, **kwargs).arguments

@@ -30,6 +30,8 @@ def _join_guarded(strategy: Any, make_group: Callable[[], None]) -> None:
     trainer = strategy.lightning_module.trainer if hasattr(strategy, "lightning_module") else None  # Fabric has none
     name = strategy._guard_settings.nccl
     uses_nccl = upstream.GROUP_BACKEND.of(strategy)() == "nccl"
+    if uses_nccl:
+        presets.avoid_known_failures()
     cluster, rank, size = strategy.cluster_environment, strategy.global_rank, strategy.world_size
     timeout = upstream.STRATEGY_TIMEOUT.of(strategy)
     store = functools.cache(lambda: open_store(cluster.main_address, cluster.main_port, rank, size, timeout))

@@ -14,7 +14,7 @@ from lit_gpuguard.system import log, packages
 from lit_gpuguard.system.files import read, user_cache, write_whole
 from lit_gpuguard.system.terminal import say
 
-CANDIDATES = (None, "no-ib", "nvlink-only", "no-p2p", "safe")
+CANDIDATES = (None, "no-ib", "nvlink-only", "no-p2p", "safe", "no-cumem", "no-shm")
 """``None`` changes nothing."""
 _CACHE_FORMAT = 1
 
@@ -33,6 +33,7 @@ def choose(indices: list[int], backend: str = "nccl") -> str | None:
     """``indices`` are CUDA's numbers in this process."""
     if len(indices) < 2:
         return None
+    presets.avoid_known_failures()
     listed = visibility.entries()
     devices = [listed[index] if listed else str(index) for index in indices]
     with log.ignoring(ValueError, KeyError, TypeError):
@@ -56,6 +57,7 @@ def choose(indices: list[int], backend: str = "nccl") -> str | None:
 
 def try_candidates(devices: list[str], backend: str) -> Iterator[tuple[str | None, probe.Result]]:
     """Probe until one works, and remember it. A preset that would change nothing new is skipped."""
+    presets.avoid_known_failures()
     tried = []
     for preset in CANDIDATES:
         if (changes := presets.changes_of(preset)) in tried:

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from lit_gpuguard.errors import ClaimError
 from lit_gpuguard.system import log, procfs
-from lit_gpuguard.system.descriptors import move_above_stdio
+from lit_gpuguard.system.descriptors import move_aside
 
 FOLDER = "/tmp/gpuguard-claims"  # not TMPDIR, which differs between users
 _TURN_WITHIN_S = 5.0
@@ -43,7 +43,12 @@ class LockFolder:
         return fd
 
     def holder(self, uuid: str) -> int | None:
-        return procfs.lock_holder(os.path.join(FOLDER, _name(uuid)))
+        """The kernel names the process that took the lock, also once only its heirs are left."""
+        path = os.path.join(FOLDER, _name(uuid))
+        first = procfs.lock_holder(path)
+        if first is None or procfs.Identity.of(first).alive:
+            return first
+        return next((pid for pid in procfs.numbers_in("/proc") if path in procfs.open_files(pid).values()), None)
 
     def _open(self, uuid: str) -> int:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -56,7 +61,7 @@ class LockFolder:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             os.close(fd)
             raise OSError(0, "not a plain file")
-        return move_above_stdio(fd)
+        return move_aside(fd)
 
 
 @contextlib.contextmanager

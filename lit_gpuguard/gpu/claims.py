@@ -11,13 +11,13 @@ from typing import Any
 
 from lit_gpuguard.diagnosis.words import count as counted
 from lit_gpuguard.errors import ClaimError
-from lit_gpuguard.gpu import claim_locks, nvml, visibility
+from lit_gpuguard.gpu import claim_locks, heirs, nvml, visibility
 from lit_gpuguard.gpu.claim_locks import LockFolder
 from lit_gpuguard.gpu.nvml import Gpu, Link
+from lit_gpuguard.settings import CLAIM_VARIABLE
 from lit_gpuguard.system import cuda_driver, log, procfs
 from lit_gpuguard.system.terminal import say, say_once
 
-_CLAIM_VARIABLE = "_GPUGUARD_CLAIM"
 _POLL_EVERY_S = 0.25
 
 
@@ -34,7 +34,7 @@ def claim(count: int, wait_s: float) -> list[str]:
         uuids = _wait_and_take(count, time.monotonic() + wait_s)
     except nvml.Unavailable as error:
         raise ClaimError(f"No GPU can be claimed: {error}. Check that `nvidia-smi` works here.") from None
-    os.environ[visibility.VARIABLE] = os.environ[_CLAIM_VARIABLE] = ",".join(uuids)
+    os.environ[visibility.VARIABLE] = os.environ[CLAIM_VARIABLE] = ",".join(uuids)
     device_count: Any = getattr(sys.modules.get("torch.cuda"), "device_count", None)
     if hasattr(device_count, "cache_clear"):  # through torch 2.3 the first count is kept for good
         device_count.cache_clear()
@@ -96,6 +96,7 @@ def _take(folder: LockFolder, gpus: list[Gpu], count: int, obstacles: list[str])
     finally:
         for index in set(held) - {gpu.index for gpu in keep}:
             os.close(held[index])
+    heirs.pass_on(held[gpu.index] for gpu in keep)
     return [str(gpu.uuid) for gpu in keep]
 
 
@@ -145,15 +146,14 @@ def _visible_gpus(count: int) -> list[Gpu]:
 
 def _inherit(count: int) -> list[str]:
     """The claim of the process that started this one, or an earlier one of its own."""
-    claimed = os.environ.get(_CLAIM_VARIABLE)
+    claimed = os.environ.get(CLAIM_VARIABLE)
     if not claimed or claimed != os.environ.get(visibility.VARIABLE):
         return []
     uuids = claimed.split(",")
     if len(uuids) != count:
         raise ClaimError(f"This job has claimed {counted(len(uuids), 'GPU')} already, and cannot claim {count} now.")
     with claim_locks.take_turn() as folder:
-        for uuid in uuids:
-            folder.take(uuid, join=True)
+        _join(folder, uuids)
     return uuids
 
 
@@ -165,7 +165,13 @@ def _join_sibling(folder: LockFolder, gpus: list[Gpu], count: int) -> list[str]:
     if not _launch(os.environ):
         return []
     uuids = [gpu.uuid for gpu in gpus if gpu.uuid and _is_sibling(folder.holder(gpu.uuid))]
-    return uuids if len(uuids) == count and all(folder.take(uuid, join=True) for uuid in uuids) else []
+    return uuids if len(uuids) == count and _join(folder, uuids) else []
+
+
+def _join(folder: LockFolder, uuids: list[str]) -> bool:
+    fds = [folder.take(uuid, join=True) for uuid in uuids]
+    heirs.pass_on(filter(None, fds))
+    return all(fds)
 
 
 def _is_sibling(pid: int | None) -> bool:

@@ -24,12 +24,12 @@ _BUSY_PERCENT = 50
 _unanswered: list[object] = []
 _THROTTLE_REASONS = {
     0x2: "a clock limit that was set",
-    0x4: "its power limit",
     0x8: "a hardware slowdown",
     0x20: "its temperature",
     0x40: "overheating",
     0x80: "the power supply's brake",
 }
+"""A sound GPU at full load runs at its power limit, so that is left out."""
 
 
 class Unavailable(Exception):
@@ -63,6 +63,10 @@ class Gpu:
     drives_display: bool = False
     refuses_compute: bool = False
     users: list[User] | None = None
+
+    def is_shared_beyond(self, pids: Container[int]) -> bool:
+        users = self.users or []
+        return len(users) > 1 and any(user.pid not in pids for user in users)
 
     @property
     def has_hidden_user(self) -> bool:
@@ -99,6 +103,13 @@ def list_links(indices: list[int]) -> dict[tuple[int, int], Link]:
     return _ask(lambda: {(a, b): _read_link(_handle(a), _handle(b)) for a in indices for b in indices if a != b})
 
 
+def find_link(one: str, other: str) -> Link | None:
+    """The link between two entries of ``CUDA_VISIBLE_DEVICES``."""
+    with log.ignoring(Unavailable):
+        return _ask(lambda: _read_link(_handle(_find_index(one)), _handle(_find_index(other))))
+    return None
+
+
 def describe(name: str | None) -> dict[str, object]:
     """One GPU's state, for a report."""
     try:
@@ -109,13 +120,15 @@ def describe(name: str | None) -> dict[str, object]:
     return {**dataclasses.asdict(gpu), "users": len(gpu.users or ())} if gpu else {}
 
 
-def read_pace(name: str | None) -> tuple[int | None, list[str]]:
-    """A GPU's utilisation, and what holds its clocks down."""
+def read_pace(name: str | None, pids: Container[int]) -> tuple[int | None, list[str]]:
+    """A GPU's utilisation, unless that may be another program's, and what holds its clocks down."""
 
     def read() -> tuple[int | None, list[str]]:
-        handle = _handle(_find_index(name))
-        rates, bits = _query("GetUtilizationRates", handle), _query("GetCurrentClocksThrottleReasons", handle) or 0
-        return rates.gpu if rates else None, [reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit]
+        index = _find_index(name)
+        if index is None or (gpu := _read_gpu(index)).is_shared_beyond(pids):
+            return None, []
+        bits = _query("GetCurrentClocksThrottleReasons", _handle(index)) or 0
+        return gpu.utilisation, [reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit]
 
     with log.ignoring(Unavailable):
         return _ask(read, within_s=1.0)
@@ -129,8 +142,7 @@ def read_load(name: str | None, pids: Container[int]) -> GpuLoad | None:
         return None
     if gpu.utilisation == 0:
         return GpuLoad.IDLE
-    users = gpu.users or []
-    if gpu.drives_display or (len(users) > 1 and any(user.pid not in pids for user in users)):
+    if gpu.drives_display or gpu.is_shared_beyond(pids):
         return None
     return GpuLoad.COMPUTING if gpu.memory_utilisation else GpuLoad.BUSY
 
@@ -230,7 +242,7 @@ def _read_gpu(index: int) -> Gpu:
         memory_used_mib=memory.used >> 20 if memory else None,
         utilisation=rates.gpu if rates else None,
         memory_utilisation=rates.memory if rates else None,
-        drives_display=bool(_query("GetDisplayActive", handle) or _query("GetDisplayMode", handle)),
+        drives_display=bool(_query("GetDisplayActive", handle)),  # the display *mode* is on for datacentre cards too
         refuses_compute=_query("GetComputeMode", handle) == _COMPUTE_PROHIBITED,
         users=users,
     )

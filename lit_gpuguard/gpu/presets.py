@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from lit_gpuguard.system.files import read
 from lit_gpuguard.system.terminal import say
 
 _APPLIED_VARIABLE = "_GPUGUARD_PRESETS"
+_GET_MEMPOLICY = {"x86_64": 239, "aarch64": 236}
 SYSTEM_CONF = "/etc/nccl.conf"
 
 
@@ -28,6 +30,8 @@ PRESETS = {
     "nvlink-only": Preset({"NCCL_P2P_LEVEL": "NVL"}, "GPUs with no NVLink between them talk through host memory"),
     "no-p2p": _NO_P2P,
     "no-ib": _NO_IB,
+    "no-cumem": Preset({"NCCL_CUMEM_HOST_ENABLE": "0"}, "NCCL's buffers on the host lie in /dev/shm"),
+    "no-shm": Preset({"NCCL_SHM_DISABLE": "1"}, "GPUs with no peer-to-peer path talk through sockets"),
     "safe": Preset(_NO_P2P.variables | _NO_IB.variables, f"{_NO_P2P.cost}; {_NO_IB.cost}"),
     "debug": Preset({"NCCL_DEBUG": "INFO", "TORCH_NCCL_DESYNC_DEBUG": "1"}, "a log per rank, and slower collectives"),
 }
@@ -65,6 +69,16 @@ def apply(name: str, chosen: list[str] | None = None, log_folder: str | None = N
         say(f"NCCL preset {title} sets {made or 'nothing'}.{cost}" + "".join(f" Kept {line}." for line in kept))
 
 
+def avoid_known_failures() -> None:
+    """Call it before the process group is made.
+
+    From 2.24, NCCL's host buffers need NUMA calls that Docker blocks, and before 2.26.5 it has no fallback.
+    https://docs.nvidia.com/deeplearning/nccl/user-guide/docs/troubleshooting.html, on cuMem host allocations
+    """
+    if (2, 24) <= _nccl_version() < (2, 26, 5) and _is_numa_blocked():
+        os.environ.update(changes_of("no-cumem"))
+
+
 def changes_of(name: str | None) -> dict[str, str]:
     return settable(PRESETS[name].variables)[0] if name else {}
 
@@ -85,10 +99,21 @@ def user_choices() -> dict[str, tuple[str, str]]:
     """Each NCCL variable's value and where it is from. What a file sets never shows in the environment."""
     found = {}
     for path in (SYSTEM_CONF, os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")):
-        for name, value in re.findall(r"^\ufeff?[ \t]*(\w+)[ \t]*=(.*)$", read(path), re.MULTILINE):
+        # NCCL takes all before the `=` for the name, so `NCCL_P2P_DISABLE = 1` sets nothing: src/misc/param.cc
+        for name, value in re.findall(r"^(\w+)=(.*)$", read(path), re.MULTILINE):
             found[name] = (value.strip(), path)
     own = {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "TORCH_NCCL_"))}
     return found | {name: (value, "the environment") for name, value in own.items()}
+
+
+def _nccl_version() -> tuple[int, ...]:
+    installed = next(filter(None, map(packages.version, packages.NCCL)), "")
+    return tuple(map(int, re.findall(r"\d+", installed)[:3]))
+
+
+def _is_numa_blocked() -> bool:
+    number = _GET_MEMPOLICY.get(os.uname().machine)
+    return number is not None and ctypes.CDLL(None).syscall(number, None, None, 0, None, 0) != 0
 
 
 def _torch_version() -> tuple[int, ...]:

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lit_gpuguard.gpu import presets
+from lit_gpuguard.gpu import nvml, presets
 from lit_gpuguard.system import log
 from lit_gpuguard.system.children import python_running
 from lit_gpuguard.system.files import read
@@ -27,6 +27,8 @@ _NO_ROOM = re.compile(
     # Out of memory, torch's allocator asks NVML who has it. Where NVML does not tell, as with MIG, it fails so:
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED"
 )
+_BELOW_HOST_BRIDGE = 20
+"""NVML's distance of two GPUs with only PCIe switches between them."""
 _JOBS_OWN = re.compile(r"_GPUGUARD_|TORCHELASTIC_|NCCL_DEBUG_FILE$")
 
 
@@ -53,7 +55,8 @@ def probe(devices: list[str], backend: str = "nccl", preset: str | None = None) 
         ranks = {}
         for rank in range(len(devices)):
             output = Path(folder, f"{rank}.log")
-            arguments = [str(rank), str(len(devices)), backend, f"{folder}/store", "copy" if copies else ""]
+            peers = [peer for peer in range(len(devices)) if copies and _is_direct(devices, rank, peer)]
+            arguments = [str(rank), str(len(devices)), backend, f"{folder}/store", ",".join(map(str, peers))]
             ranks[output] = subprocess.Popen(
                 [*python_running("lit_gpuguard.gpu.probe_rank"), *arguments],
                 stdin=subprocess.DEVNULL,
@@ -65,6 +68,20 @@ def probe(devices: list[str], backend: str = "nccl", preset: str | None = None) 
             )
             cleanup.callback(_kill, ranks[output])
         return _watch(ranks)
+
+
+def _is_direct(devices: list[str], rank: int, peer: int) -> bool:
+    """Whether NCCL's defaults use the peer-to-peer path between two GPUs. A broken path that it avoids does no harm.
+
+    https://github.com/NVIDIA/nccl/blob/master/src/graph/paths.cc, in ``ncclTopoCheckP2p``
+    """
+    if rank == peer:
+        return False
+    link = nvml.find_link(devices[rank], devices[peer])
+    if link is None or link.nvlink or link.distance is None:
+        return True
+    is_pair_on_amd = len(devices) == 2 and "AuthenticAMD" in read("/proc/cpuinfo")
+    return link.peer_to_peer is not False and (link.distance <= _BELOW_HOST_BRIDGE or is_pair_on_amd)
 
 
 def _watch(ranks: dict[Path, subprocess.Popen[bytes]]) -> Result:

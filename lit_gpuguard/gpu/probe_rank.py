@@ -15,7 +15,7 @@ _TIMED_ROUNDS = 5
 def main() -> None:
     die_with_parent()
     rank, size = map(int, sys.argv[1:3])
-    backend, store_file, copies = sys.argv[3:]
+    backend, store_file, peers = sys.argv[3:]
     import torch
     import torch.distributed as dist
 
@@ -57,9 +57,9 @@ def main() -> None:
         dist.all_reduce(tensor)
     tensor[0].item()
     seconds = (time.perf_counter() - began_at) / _TIMED_ROUNDS
-    if copies:
+    if peers:
         own = pattern(rank).to(device(rank))
-        for other in set(range(size)) - {rank}:
+        for other in map(int, peers.split(",")):
             try:
                 _tell(check="opening another GPU", moves_data=False)
                 target = torch.zeros(_ELEMENTS, device=device(other))

@@ -45,7 +45,8 @@ def judge(folder: Path) -> Owner:
     except FileNotFoundError as error:
         log.ignored(error)
         return Owner.NONE
-    sees_all_openers = is_open is not None or (not shared and os.geteuid() in (0, before.st_uid))
+    # Root in a container gets no lease on another user's file, and does not see that user's processes either.
+    sees_all_openers = is_open is not None or (not shared and os.geteuid() == before.st_uid)
     return Owner.DEAD if sees_all_openers else Owner.UNKNOWN
 
 

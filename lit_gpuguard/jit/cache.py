@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import shutil
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from lit_gpuguard.system import log, packages
 from lit_gpuguard.system.files import read
 
 STALE_LOCK, HALF_FINISHED, UNJUDGED_LOCK = "stale lock", "half-finished build", "lock that cannot be judged from here"
-_PATTERNS = ("*/lock", "*/*/lock", "*/build.ninja", "*/*/build.ninja")
+_NINJAS_OWN = ("build.ninja", ".ninja_log", ".ninja_deps", "lock")
 
 
 class Remains(NamedTuple):
@@ -23,7 +24,9 @@ class Remains(NamedTuple):
 
 
 def find_remains() -> list[Remains]:
-    folders = {file.parent for pattern in _PATTERNS for file in cache_root().glob(pattern)}
+    """StyleGAN3, for one, builds three levels below the cache."""
+    folders = [Path(folder) for folder, _, files in os.walk(cache_root()) if {"lock", "build.ninja"} & set(files)]
+    folders = [folder for folder in folders if folder != cache_root()]
     return [remains for folder in sorted(folders) if _is_torchs(folder) for remains in _inspect(folder)]
 
 
@@ -35,10 +38,19 @@ def remove(remains: Remains) -> bool:
         if remains.kind != UNJUDGED_LOCK and baton.judge(folder) in (baton.Owner.NONE, baton.Owner.DEAD):
             recovery.recover(folder)
             if path.is_dir():
-                shutil.rmtree(path)
+                _remove_outputs(path)
             else:
                 path.unlink(missing_ok=True)
-    return not path.exists()
+    return not (path / "build.ninja" if path.is_dir() else path).exists()
+
+
+def _remove_outputs(folder: Path) -> None:
+    """Delete what the build has written. The folder may also be the one in which the user keeps the sources."""
+    targets = re.findall(r"^build ([^/\s:]+): ", read(folder / "build.ninja"), re.MULTILINE)
+    for name in (*targets, *(f"{target}.d" for target in targets), *_NINJAS_OWN):
+        (folder / name).unlink(missing_ok=True)
+    if not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def _is_torchs(folder: Path) -> bool:

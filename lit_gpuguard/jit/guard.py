@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import re
+import shutil
 import sys
 import threading
 from collections.abc import Iterator
@@ -106,7 +107,12 @@ def _load_inline(write_and_load: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def _import_backend(execute: Callable[[], None], backend: ModuleType) -> None:
-    _build_exclusively(BACKENDS[backend.__name__], execute)
+    """nerfacc looks for nvcc only on ``PATH``, although torch builds with the one in ``CUDA_HOME``."""
+    nvcc, folders = toolchain.find_nvcc(), os.get_exec_path()
+    if nvcc and not shutil.which("nvcc"):
+        folders.append(os.path.dirname(nvcc))
+    with environment({"PATH": os.pathsep.join(folders)}):
+        _build_exclusively(BACKENDS[backend.__name__], execute)
 
 
 def _patch_builder(builder: ModuleType) -> None:

@@ -21,7 +21,7 @@ from pathlib import Path
 from lit_gpuguard.errors import BuildLockError
 from lit_gpuguard.jit.reminder import Reminder
 from lit_gpuguard.system import log
-from lit_gpuguard.system.descriptors import move_above_stdio
+from lit_gpuguard.system.descriptors import move_aside
 from lit_gpuguard.system.terminal import say_once
 
 _POLL_EVERY_S = 0.05
@@ -100,7 +100,7 @@ def _acquire(folder: Path, wait: bool) -> int:
 
 
 def _lock(path: Path, folder: Path, wait: bool) -> int:
-    fd = move_above_stdio(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666))
+    fd = move_aside(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666))
     reminder = Reminder()
     try:
         while not _try_lock(fd):

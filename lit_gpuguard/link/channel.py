@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 from lit_gpuguard.link import messages
 from lit_gpuguard.system import codec, log
-from lit_gpuguard.system.descriptors import move_above_stdio
+from lit_gpuguard.system.descriptors import move_aside
 from lit_gpuguard.system.files import read
 
 _SEND_TIMEOUT_S = 5
@@ -121,9 +121,15 @@ def running_jobs() -> list[str]:
     return sorted(set(re.findall(rf"@gpuguard/{os.geteuid()}/(job-\w+)$", read("/proc/net/unix"), re.MULTILINE)))
 
 
+def has_neighbour(key: str) -> bool:
+    """Whether ranks of the same job on this machine have another sentinel, in other namespaces."""
+    job, _, namespaces = key.partition("_")
+    return bool(namespaces) and any(other != key and other.startswith(f"{job}_") for other in running_jobs())
+
+
 def _address(key: str) -> str:
     return f"\0gpuguard/{os.geteuid()}/{key}"
 
 
 def _new_socket() -> socket.socket:
-    return socket.socket(fileno=move_above_stdio(socket.socket(socket.AF_UNIX).detach()))
+    return socket.socket(fileno=move_aside(socket.socket(socket.AF_UNIX).detach()))

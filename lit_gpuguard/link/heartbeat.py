@@ -34,6 +34,10 @@ class Heartbeat:
         cells[_STAGE] = stage
         cells[_STEP_COUNT] += 1
 
+    def record_work(self) -> None:
+        """Count progress of the training thread that is no step."""
+        self._cells[_STEP_COUNT] += 1
+
     def record_activity(self, hook: str | None, step: int | None) -> None:
         """Count progress between two steps: another collective, or another hook."""
         if step is not None:

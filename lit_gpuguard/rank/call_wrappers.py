@@ -82,7 +82,8 @@ def install() -> None:
         wrap(distributed.ProcessGroup, name, _unnumbered_call, is_hot=True)
     wrap(distributed, upstream.VERIFY_PARAMETERS.name, functools.partial(_ddp_call, b"unknown"), is_hot=True)
     wrap(distributed, upstream.BROADCAST_COALESCED.name, functools.partial(_ddp_call, b"broadcast"), is_hot=True)
-    after_import(upstream.EVAL_FRAME, _hide_from_compiler)
+    owners = [sys.modules[__name__], call_log.CallLog, call_ring.CallRing]
+    after_import(upstream.EVAL_FRAME, functools.partial(hide_from_compiler, owners))
 
 
 def _start_log() -> None:
@@ -251,7 +252,7 @@ def _barrier_bytes() -> int:
     return 1 if groups.torch_version() < (2, 5) else 4
 
 
-def _hide_from_compiler(eval_frame: ModuleType) -> None:
+def hide_from_compiler(owners: list[Any], eval_frame: ModuleType) -> None:
     """Have dynamo skip the wrappers.
 
     After a graph break, torch.compile would compile each of these functions that it sees with a tensor.
@@ -263,7 +264,7 @@ def _hide_from_compiler(eval_frame: ModuleType) -> None:
             if isinstance(constant, CodeType):
                 skip(constant)
 
-    for owner in (sys.modules[__name__], call_log.CallLog, call_ring.CallRing, patching):
+    for owner in (*owners, patching):
         for function in vars(owner).values():
             if getattr(function, "__module__", "").startswith("lit_gpuguard") and hasattr(function, "__code__"):
                 skip(function.__code__)

@@ -30,6 +30,11 @@ def identify(device: int) -> str:
     return (visible[device].strip() if device < len(visible) else "") or str(device)
 
 
+def is_capturing() -> bool:
+    """Whether the calling thread records a CUDA graph."""
+    return _has_started() and _torch().cuda.is_current_stream_capturing()
+
+
 def is_stream_busy() -> bool | None:
     """Whether a default stream has unfinished work. Only for the guard's own thread, whose device it changes."""
     with log.ignoring(RuntimeError):

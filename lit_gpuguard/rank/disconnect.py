@@ -9,12 +9,9 @@ from __future__ import annotations
 import os
 import socket
 import struct
-import sys
-from typing import Any, Callable
 
-from lit_gpuguard.rank import call_wrappers, groups
+from lit_gpuguard.rank import groups, refusal
 from lit_gpuguard.system import log, procfs
-from lit_gpuguard.system.patching import wrap
 
 _TIMEVAL = struct.Struct("ll")
 _AS_IT_IS = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
@@ -25,10 +22,8 @@ def disconnect() -> None:
     described = groups.describe().values()
     _shut_down_gloo({int(group.timeout_s or 0) for group in described if group.backend == "gloo"})
     if any(group.backend == "nccl" for group in described):
-        process_group = sys.modules["torch.distributed"].ProcessGroup
-        for name in call_wrappers.METHODS:
-            if hasattr(process_group, name):
-                wrap(process_group, name, _refuse, is_hot=True)
+        refusal.install()
+        refusal.objections[:] = [_refuse]
 
 
 def _shut_down_gloo(timeouts_s: set[int]) -> None:
@@ -46,6 +41,6 @@ def _shut_down_gloo(timeouts_s: set[int]) -> None:
                     connection.shutdown(socket.SHUT_RDWR)
 
 
-def _refuse(issue: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+def _refuse() -> None:
     """A new call could pair with the one that a peer is stuck in, and give both ranks wrong values."""
     raise RuntimeError("NCCL communicator was aborted: gpuguard is ending the job.")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import pickle
+import resource
 import sys
 import tempfile
 import threading
@@ -16,8 +18,8 @@ from typing import Any, Callable
 from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis.recorder import NCCL2_BACKENDS, Entry
 from lit_gpuguard.rank import call_wrappers
-from lit_gpuguard.system import cgroup, log, native_threads
-from lit_gpuguard.system.descriptors import move_above_stdio, without_stderr
+from lit_gpuguard.system import cgroup, log, native_threads, procfs
+from lit_gpuguard.system.descriptors import move_aside, without_stderr
 from lit_gpuguard.system.patching import environment
 
 _BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -56,8 +58,7 @@ def start_server() -> int | None:
     Returns a descriptor of its Unix socket. The socket's file is deleted at once, so that nothing is left behind and
     the only way in is ``/proc/PID/fd``, which other users cannot enter.
     """
-    spare_threads = cgroup.spare_threads(os.getpid())
-    if spare_threads is not None and spare_threads < _SPARE_THREADS_PER_CORE * (os.cpu_count() or 1):
+    if _count_spare_threads() < _SPARE_THREADS_PER_CORE * (os.cpu_count() or 1):
         return None
     try:
         with tempfile.TemporaryDirectory(prefix="gpuguard-") as folder, contextlib.ExitStack() as cleanup:
@@ -68,10 +69,18 @@ def start_server() -> int | None:
                 server = upstream.DEBUG_SERVER.of(_bindings())(path)
             # Never freed: its destructor joins its threads, which a forked child does not have.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
-            return move_above_stdio(os.open(path, os.O_PATH))
+            return move_aside(os.open(path, os.O_PATH))
     except (AttributeError, OSError, RuntimeError, TypeError) as error:
         log.ignored(error)
         return None
+
+
+def _count_spare_threads() -> float:
+    """``ulimit -u`` counts all threads of a user."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NPROC)
+    by_user = math.inf if allowed == resource.RLIM_INFINITY else allowed - procfs.count_own_threads()
+    by_cgroup = cgroup.spare_threads(os.getpid())
+    return by_user if by_cgroup is None else min(by_user, by_cgroup)
 
 
 def _dump_all(with_entries: bool, with_frames: bool) -> Iterator[dict[str, Any]]:

@@ -15,11 +15,11 @@ from typing import Any
 from lit_gpuguard.diagnosis import failures
 from lit_gpuguard.diagnosis.evidence import Failure, Frame, Stack, Thread
 from lit_gpuguard.link.messages import Stacks
-from lit_gpuguard.system import log, native_threads
+from lit_gpuguard.system import log, native_threads, secrets
 from lit_gpuguard.system.files import source_line
 
 _DEEPEST = 200
-_LONGEST_MESSAGE = 4000
+_LONGEST_MESSAGE, _LONGEST_READ = 4000, 1 << 20
 _FRAME_IN_TEXT = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
 
@@ -138,7 +138,7 @@ def _name_and_message(error: BaseException) -> tuple[str, str]:
         return "SystemExit", str(status)
     message = "<the message could not be printed>"
     with log.ignoring(Exception):
-        message = str(error)
+        message = secrets.redact(str(error)[:_LONGEST_READ])  # here, where the rank's own variables are known
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[: _LONGEST_MESSAGE // 2]}\n...\n{message[-_LONGEST_MESSAGE // 2 :]}"
     return name, message

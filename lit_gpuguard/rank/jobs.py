@@ -16,8 +16,8 @@ from lit_gpuguard.link import channel, journal
 from lit_gpuguard.link.channel import Channel
 from lit_gpuguard.link.messages import JobSpec, StoreAddress
 from lit_gpuguard.link.ownership import VARIABLE, JobId
-from lit_gpuguard.settings import Settings
-from lit_gpuguard.system import log
+from lit_gpuguard.settings import CLAIM_VARIABLE, Settings
+from lit_gpuguard.system import log, procfs
 from lit_gpuguard.system.children import python_running
 from lit_gpuguard.system.procfs import Identity
 from lit_gpuguard.system.terminal import in_notebook
@@ -36,7 +36,7 @@ def new_job() -> JobId:
 
 
 def shared_job(spec: JobSpec, store_file: str = "") -> JobId:
-    """The id for ranks that something else started: all those of one node arrive at the same key."""
+    """The id for ranks that something else started: all those of one node and container arrive at the same key."""
     if spec.world_size == 1:
         return new_job()
     facts = [
@@ -45,7 +45,7 @@ def shared_job(spec: JobSpec, store_file: str = "") -> JobId:
         spec.local_ranks,
         *map(os.environ.get, _NODE_VARIABLES),
     ]
-    key = f"job-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+    key = f"job-{_digest(repr(facts))}_{_digest(procfs.name_namespaces())}"
     return JobId(key, Identity.of(spec.owner_pid or os.getpid()))
 
 
@@ -103,6 +103,10 @@ def tell_other_nodes_of_lost_guard(spec: JobSpec, node_id: str) -> None:
         store.set(spec.store.unguarded(node_id), "1")
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def _find_owner(under_torchrun: bool) -> int | None:
     """The process that started this rank and waits for it."""
     multiprocessing = sys.modules.get("multiprocessing")
@@ -121,7 +125,7 @@ def _has_stderr() -> bool:
 
 def _start_sentinel(key: str, listener: int) -> None:
     """Start it through a shell that exits at once. It is then no child, for a script to wait for or to end."""
-    environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
+    environment = {name: value for name, value in os.environ.items() if name not in (VARIABLE, CLAIM_VARIABLE)}
     environment[WATCHER_VARIABLE] = environment.pop(WRAPPER_VARIABLE, "")
     subprocess.run(
         ["/bin/sh", "-c", '"$@" &', "sh", *python_running("lit_gpuguard.sentinel.main"), key, str(listener)],

@@ -10,7 +10,7 @@ import threading
 
 from lit_gpuguard.link.signals import DUMP_SIGNAL, EXIT_SIGNAL, PARK_SIGNAL, RELEASE_GIL_SIGNAL
 from lit_gpuguard.system import log, procfs
-from lit_gpuguard.system.descriptors import anonymous_file, move_above_stdio
+from lit_gpuguard.system.descriptors import anonymous_file, close_own, move_aside
 
 _PR_SET_PTRACER = 0x59616D61
 
@@ -30,7 +30,7 @@ class NativeHooks:
     def __init__(self) -> None:
         self.stack_file = anonymous_file("gpuguard-stacks")
         """Gets the stacks at a crash, and at ``DUMP_SIGNAL``."""
-        self.signal_pipe, self._signal_writer = map(move_above_stdio, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
+        self.signal_pipe, self._signal_writer = map(move_aside, os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
         """Gets the number of each signal that has a Python handler, before that handler can run."""
         self._wants_aborts = self._holds_aborts = False
         self._armed = self._wakes_sentinel = False
@@ -54,8 +54,14 @@ class NativeHooks:
 
     def forget_signals(self) -> None:
         """Drop those that the sentinel has not read yet."""
-        with log.ignoring(BlockingIOError):
+        with log.ignoring(OSError):
             os.read(self.signal_pipe, 1 << 16)
+
+    def plug_signal_pipe(self) -> None:
+        """Once the script has closed it, Python would complain of each signal. Only the main thread could undo that."""
+        with log.ignoring(OSError), open(os.devnull, "wb") as nowhere:
+            if not procfs.link(f"/proc/self/fd/{self._signal_writer}"):
+                os.dup2(nowhere.fileno(), self._signal_writer, inheritable=False)
 
     def hold_aborts(self, wanted: bool) -> None:
         """Keep a thread that calls ``abort`` asleep for a moment, in which the guard's thread can save the evidence.
@@ -82,9 +88,9 @@ class NativeHooks:
     def close(self) -> None:
         self.restore_crash_handlers()
         if not self._wakes_sentinel or _swap_wakeup_fd(expected=self._signal_writer, new=-1):
-            os.close(self._signal_writer)
-            os.close(self.signal_pipe)
-        os.close(self.stack_file)
+            close_own(self._signal_writer)
+            close_own(self.signal_pipe)
+        close_own(self.stack_file)
 
     def _catch_crashes(self) -> None:
         """faulthandler writes the stacks, and then passes the signal to the handler that was there before it."""
@@ -123,7 +129,7 @@ def _swap_wakeup_fd(expected: int, new: int) -> bool:
     if threading.current_thread() is not threading.main_thread():
         return False
     previous = signal.set_wakeup_fd(new, warn_on_full_buffer=False)
-    if previous not in (expected, new):
+    if previous not in (expected, new) and procfs.link(f"/proc/self/fd/{previous}") != os.devnull:
         with log.ignoring(OSError, ValueError):
             signal.set_wakeup_fd(previous)
     return True

@@ -21,8 +21,8 @@ from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import frames, jobs, native
 from lit_gpuguard.rank.inspector import Inspector
 from lit_gpuguard.rank.unwinding import Unwinder
-from lit_gpuguard.system import log, procfs, terminal
-from lit_gpuguard.system.descriptors import anonymous_file, move_above_stdio
+from lit_gpuguard.system import descriptors, log, procfs, terminal
+from lit_gpuguard.system.descriptors import anonymous_file, move_aside
 from lit_gpuguard.system.native_threads import UnlistedThread
 
 _LOOK_EVERY_S = 0.25
@@ -32,6 +32,7 @@ _CHECKED_WITHIN_S = 5.0
 _MOST_ATTEMPTS = 5
 RECONNECTING = threading.RLock()
 """Keeps a fork from inheriting the listening socket, which the reporter thread holds while it starts a sentinel."""
+_kept_for_good: list[Reporter] = []
 
 
 class Link(Enum):
@@ -70,8 +71,8 @@ class Reporter:
         self._exit_granted.set()  # it is clear only while a request is open
         self._unanswered_s = 0.0
         self._is_checked = threading.Event()
-        self._measured_at = time.monotonic()
-        self._wake_reader, self._wake_writer = map(move_above_stdio, os.pipe())
+        self._measured_at = self._glance_at = time.monotonic()
+        self._wake_reader, self._wake_writer = map(move_aside, os.pipe())
         self._introduce()
         self._thread = self._start_thread()
 
@@ -82,7 +83,7 @@ class Reporter:
 
     def rest(self) -> None:
         """End the thread, and keep the connection."""
-        if self.link is Link.CONNECTED and not self.state.resting:
+        if self.link is Link.CONNECTED and not self.state.resting and descriptors.is_own(self._wake_reader):
             self.update(resting=True)
             os.write(self._wake_writer, b"\0")
             self._thread.join(_UNRESPONSIVE_SENTINEL_S)
@@ -90,6 +91,8 @@ class Reporter:
 
     def wake(self) -> None:
         """Take in what came meanwhile first, so that the caller knows whether the sentinel is still there."""
+        if self.link is Link.CONNECTED and not descriptors.is_own(self._wake_reader):
+            self._lose_descriptors()
         if not self.state.resting or self.link is not Link.CONNECTED:
             return
         self.update(resting=False)
@@ -174,10 +177,12 @@ class Reporter:
     def close_files(self) -> None:
         """Close the descriptors and send nothing, as a forked child must. The heartbeat's memory stays mapped."""
         self.link = Link.CLOSED
-        self._channel.socket.close()
+        if not descriptors.is_own(self._wake_reader):
+            _kept_for_good.append(self)
+        descriptors.close_own(self._channel.socket.detach())
         self.native.close()
         for fd in (self.heartbeat.fd, self._wake_reader, self._wake_writer):
-            os.close(fd)
+            descriptors.close_own(fd)
 
     def _introduce(self) -> None:
         self._attempts += 1
@@ -207,7 +212,9 @@ class Reporter:
             self._go_on_unguarded()
 
     def _serve_once(self) -> None:
-        received = self._channel.receive() if self._channel.has_data(_LOOK_EVERY_S, self._wake_reader) else []
+        received = self._channel.receive() if self._wait_for_message() else []
+        if received is None and not descriptors.is_own(self._wake_reader):
+            self._lose_descriptors()
         if received is None and self.link is Link.CONNECTED and not self._reach_next_sentinel():
             self.link = Link.LOST
         for message in received or ():
@@ -218,11 +225,28 @@ class Reporter:
         if not self._exit_granted.is_set() or self.state.has_unwound:
             self._stop_waiting_for_stopped_sentinel()
 
+    def _wait_for_message(self) -> bool:
+        """Meanwhile, glance at the training thread for the checks."""
+        deadline = time.monotonic() + _LOOK_EVERY_S
+        while (measurer := self.inspector.training.measurer) and self._glance_at < deadline:
+            if self._channel.has_data(max(0.0, self._glance_at - time.monotonic()), self._wake_reader):
+                return True
+            gap_s = measurer.glances.take(self.inspector.training_thread, self.heartbeat.step)
+            self._glance_at = time.monotonic() + gap_s
+        return self._channel.has_data(max(0.0, deadline - time.monotonic()), self._wake_reader)
+
+    def _lose_descriptors(self) -> None:
+        """The script has closed all of its descriptors, and the guard's with them. The next call opens new ones."""
+        self.link = Link.DETACHED
+        self.native.plug_signal_pipe()
+        _kept_for_good.append(self)  # freeing its memory maps would close numbers that are the script's by now
+
     def _send_measurements(self, is_last: bool = False) -> bool:
         self._measured_at = time.monotonic()
         with self._updating:
-            news = self.inspector.training.take_measurements() if self.link is Link.CONNECTED else None
-            if news is None or not (is_last or news.reductions or news.digests or news.timings):
+            measurer = self.inspector.training.measurer
+            news = measurer.take() if measurer and self.link is Link.CONNECTED else None
+            if news is None or not (is_last or news.reductions or news.digests or news.glances):
                 return False
             return self._channel.send(dataclasses.replace(news, is_last=is_last))
 

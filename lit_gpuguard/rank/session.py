@@ -20,12 +20,12 @@ from lit_gpuguard.diagnosis.evidence import FailureKind, Pause
 from lit_gpuguard.link import channel, journal
 from lit_gpuguard.link.messages import Checkpoint, JobSpec, State
 from lit_gpuguard.link.ownership import JobId
-from lit_gpuguard.rank import cuda, frames, groups, jobs, programs
+from lit_gpuguard.rank import cuda, frames, groups, hidden_steps, jobs, programs
 from lit_gpuguard.rank.outputs import LastingFilesTask
 from lit_gpuguard.rank.reporter import RECONNECTING, Link, Reporter
 from lit_gpuguard.rank.training import NO_TRAINING, OWN_LOOP, OwnLoop, Training, follow_optimizers
 from lit_gpuguard.rank.unwinding import JobEnded
-from lit_gpuguard.system import boundary, log, open_files, terminal
+from lit_gpuguard.system import boundary, descriptors, log, open_files, procfs, terminal
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.patching import wrap
 
@@ -89,6 +89,7 @@ class Session:
         self.install_hooks()
         state.pauses, state.notebook = list(self._pauses), terminal.in_notebook() and not _is_forked_child()
         try:
+            procfs.check_is_own()
             connection = jobs.reach_sentinel(job_id) if state.spec else channel.connect(job_id.key)
             self.reporter = Reporter(job_id, connection, state) if connection else None
         except (OSError, RuntimeError) as error:
@@ -102,7 +103,7 @@ class Session:
             reporter.close()
         self._during_call.close()
         if self._tag_fd is not None:
-            os.close(self._tag_fd)
+            descriptors.close_own(self._tag_fd)
             self._tag_fd = None
 
     @contained
@@ -319,12 +320,17 @@ class Session:
             training.heartbeat = reporter.heartbeat
             training.after_step.tasks.append(LastingFilesTask(self.note_lasting_files))
             training.after_step.start(0)
+            if "torch.autograd" in sys.modules:
+                hidden_steps.follow(self._find_training)
         programs.follow(self._is_on_way_out)
         reporter.unwinder.keep_loggers(has_failed=False)
         self.note_lasting_files()
         reporter.native.forget_signals()  # the script has handled them, since it goes on
         reporter.native.hold_aborts(True)
         reporter.update(trainer_call=reporter.state.trainer_call + 1, in_trainer_call=True, **changes)
+
+    def _find_training(self) -> Training:
+        return self.training
 
     def _is_on_way_out(self) -> bool:
         if self.reporter is None:

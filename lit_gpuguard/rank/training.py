@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-from lit_gpuguard.checks.measurements import Measurements
 from lit_gpuguard.diagnosis.evidence import Loop, Stack, TrainingRecord
 from lit_gpuguard.rank.call import GuardedCall
 from lit_gpuguard.system import boundary
+
+if TYPE_CHECKING:
+    from lit_gpuguard.checks.measurer import Measurer
 
 KEPT_STEPS_WITHOUT_GRADIENTS = 4096
 OWN_LOOP = "the job has a training loop of its own, whose state only its script knows"
@@ -24,6 +26,8 @@ class Training:
     """Whether a ``SafeDDP`` or a Trainer sees to the process group."""
     follows_optimizers = False
     has_stepped = False
+    has_stepped_compiled = False
+    """Set by a compiled optimizer step, which repeats the stores that its hooks made while they were traced."""
 
     def position(self) -> tuple[str | None, int | None]:
         """The current hook and step."""
@@ -40,8 +44,9 @@ class Training:
         """Lightning's loggers of this training."""
         return []
 
-    def take_measurements(self) -> Measurements | None:
-        """What the checks have measured since the last time. ``None`` if they are off."""
+    @property
+    def measurer(self) -> Measurer | None:
+        """``None`` if the checks are off."""
         return None
 
     def note_optimizer_step(self, optimizer: Any) -> None:
@@ -69,6 +74,17 @@ class OwnLoop(Training):
     def note_optimizer_step(self, optimizer: Any) -> None:
         if not has_gradients(optimizer):
             self._steps_without_gradients.append(self.step)
+        self._count_step()
+
+    def note_activity(self) -> None:
+        """Call it at what a loop still does in Python when its steps run no hook."""
+        if self.has_stepped_compiled:
+            self.has_stepped_compiled = False
+            self._count_step()
+        elif self.heartbeat is not None:
+            self.heartbeat.record_work()
+
+    def _count_step(self) -> None:
         self.step += 1
         self.has_stepped = True
         if self.heartbeat is not None:
@@ -96,6 +112,7 @@ def follow_optimizers(training: Training) -> Callable[[], None]:
 
     def after_step(optimizer: Any, args: object, kwargs: object) -> None:
         if is_compiling():  # a counter inside a compiled step would have it compiled again each time
+            training.has_stepped_compiled = True
             return
         try:
             training.note_optimizer_step(optimizer)

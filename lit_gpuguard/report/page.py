@@ -16,6 +16,7 @@ _COLUMNS = 9
 _MOST_ROWS = 24
 _TICKS_PER_RANK = 32
 _LABELLED_UP_TO = 32
+DOCTYPE = "<!doctype html>"
 _STYLE = """
 :root { color-scheme: light dark; --bad: #d1242f; --wait: #d4a72c; --calm: #8c959f; --line: #8884 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
@@ -50,7 +51,7 @@ def render(report: Report) -> str:
         "Stacks": _stacks(report.evidence.ranks, culprits),
     }
     return "\n".join([
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        f'{DOCTYPE}<html lang="en"><meta charset="utf-8">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>gpuguard: {text.TITLES[verdict.cause]}</title><style>{_STYLE}</style>",

@@ -29,6 +29,7 @@ from lit_gpuguard.diagnosis.verdict import Verdict
 from lit_gpuguard.diagnosis.wait_graph import WaitGraph
 from lit_gpuguard.errors import InputError
 from lit_gpuguard.report.model import KeptWork, Report, state_of
+from lit_gpuguard.system import secrets
 from lit_gpuguard.system.codec import Codec
 
 VERSION = 1
@@ -78,7 +79,8 @@ def write(report: Report) -> dict[str, Any]:
 def write_head(report: Report) -> dict[str, Any]:
     """All but the evidence."""
     head = {"schema": VERSION, "verdict": _codec.encode(report.verdict), "reason": report.reason, "time": report.time}
-    return head | {"checkpoint": _codec.encode(report.work), "source": report.source, "quotes": report.quotes}
+    head |= {"checkpoint": _codec.encode(report.work), "source": report.source, "quotes": report.quotes}
+    return secrets.redact_all(head)
 
 
 def dumps(report: Report) -> str:
@@ -124,7 +126,7 @@ def _write_evidence(evidence: Evidence) -> dict[str, Any]:
     data["ranks"] = [
         {"rank": rank.rank, "state": state_of(rank)} | keys for rank, keys in zip(evidence.ranks, data["ranks"])
     ]
-    return data
+    return secrets.redact_all(data)
 
 
 def _with_kind(failure: Failure) -> Failure:

@@ -16,6 +16,7 @@ from lit_gpuguard.diagnosis.verdict import Cause, Outcome, RenderedVerdict
 from lit_gpuguard.diagnosis.wait_graph import WaitGraph
 from lit_gpuguard.diagnosis.words import count, duration, name_ranks, place, ranks_do
 from lit_gpuguard.report.model import KeptWork, Report, state_of
+from lit_gpuguard.system import secrets
 
 TITLES = {
     Cause.RANK_STALLED: "stall",
@@ -173,8 +174,8 @@ def stack_lines(stack: Stack) -> list[str]:
 
 
 def harmless(text: str) -> str:
-    """Strip what could steer the terminal or fail to encode, since the text may come from a program or a log."""
-    return _CONTROL.sub("", text).encode(errors="backslashreplace").decode()
+    """Strip secrets, and what could steer the terminal or fail to encode. The text may come from a program or a log."""
+    return secrets.redact(_CONTROL.sub("", text)).encode(errors="backslashreplace").decode()
 
 
 def _count_processes(ranks: int, workers: int) -> str:
@@ -233,7 +234,12 @@ def _table(rows: list[Row]) -> list[str]:
 
 def _wrap(text: str) -> str:
     return textwrap.fill(
-        text, 116, initial_indent=" " * 2, subsequent_indent=" " * 7, break_long_words=False, break_on_hyphens=False
+        secrets.redact(text),
+        116,
+        initial_indent=" " * 2,
+        subsequent_indent=" " * 7,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
 
 

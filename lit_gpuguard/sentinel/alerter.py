@@ -14,8 +14,9 @@ from lit_gpuguard.report import schema, text
 from lit_gpuguard.report.model import Report
 from lit_gpuguard.report.trimming import trim
 from lit_gpuguard.sentinel.processes import ProcessTable
+from lit_gpuguard.system import procfs
 
-_HEAD_START_S = 2.0
+_SENT_WITHIN_S = 4.5
 
 
 class Alerter:
@@ -37,11 +38,10 @@ class Alerter:
         self._senders = alerts.send(spec.settings, message, folder, self._table.folder, environment)
         self._started_at = time.monotonic()
 
-    def give_head_start(self) -> None:
-        """Wait a moment where the senders would end with the job: under SLURM, or with a container's first process."""
-        processes = (*self._table.ranks.values(), *filter(None, [self._table.launcher]))
-        if slurm.is_in_job() or any(process.pid == 1 for process in processes):
-            left_s = self._started_at + _HEAD_START_S - time.monotonic()
+    def wait_for_senders(self) -> None:
+        """Call it before the job's last process goes. SLURM, or a container's end, takes the senders with it."""
+        if slurm.is_in_job() or procfs.is_in_container():
+            left_s = self._started_at + _SENT_WITHIN_S - time.monotonic()
             self._table.wait_until(lambda: all(sender.poll() is not None for sender in self._senders), left_s)
 
     def _speaks_for_job(self, report: Report) -> bool:

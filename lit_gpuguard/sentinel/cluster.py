@@ -113,10 +113,7 @@ class ClusterLink:
             transport.command = replace(transport.command, verdicts=transport.command.verdicts + 1, verdict=verdict)
 
     def wait_until_all_nodes_know(self) -> None:
-        """Call it before ending anything.
-
-        The store may end with this node, and a rank that is not muted yet would print its lost connection.
-        """
+        """Call it before ending anything. The store may end with this node."""
         transport, wait_until = self._transport, self._table.wait_until
         if transport is None:
             return

@@ -156,7 +156,6 @@ class Executor:
         self._cluster.wait_until_all_nodes_know()
         if action.verdict is not self._own_verdict:
             self._rescue(actions.Rescue("this node has a copy of the training state too"))
-        self._alerter.give_head_start()
         children = termination.ChildProcesses([], [])
         if outcome not in (Outcome.NOTHING_ENDED, Outcome.ENDED_ITSELF):
             children = termination.child_processes(table)
@@ -232,6 +231,8 @@ class Executor:
 
     def _finish_writing(self) -> None:
         """Call it before the last rank can go. SLURM and a container's end take the sentinel with that rank."""
+        if not self._own_verdict or not (self._own_verdict.restart and self._own_verdict.restart.next_attempt):
+            self._alerter.wait_for_senders()
         if problem := self._keeper.finish_writing():
             print_now(f"gpuguard: the rescue could not be written: {problem}.\n")
 

@@ -10,7 +10,7 @@ import struct
 from collections import deque
 
 from lit_gpuguard.diagnosis.evidence import Exit
-from lit_gpuguard.system import cgroup, log
+from lit_gpuguard.system import cgroup, log, procfs
 from lit_gpuguard.system.awake_clock import AwakeClock
 from lit_gpuguard.system.procfs import Identity
 
@@ -51,7 +51,7 @@ def read_exit(process: Identity, pidfd: int | None) -> Exit | None:
     stat = process.stat
     if stat is not None and stat.state not in "ZX":
         return None
-    wait_status = stat.wait_status if stat else _status_after_reaping(pidfd)
+    wait_status = stat.wait_status if stat and not procfs.is_emulated() else _status_after_reaping(pidfd)
     if wait_status is None:
         return Exit()
     if not os.WIFSIGNALED(wait_status):

@@ -16,7 +16,7 @@ from lit_gpuguard.sentinel.sampling import Sampler
 from lit_gpuguard.sentinel.tracked_process import Role
 from lit_gpuguard.supervisor import machine
 from lit_gpuguard.supervisor.state import Phase, State
-from lit_gpuguard.system import log
+from lit_gpuguard.system import log, secrets
 from lit_gpuguard.system.awake_clock import AwakeClock
 from lit_gpuguard.system.terminal import UNGUARDED
 
@@ -34,6 +34,7 @@ def main() -> None:
     table = ProcessTable(key, listener, AwakeClock())
     try:
         if table.wait_until(lambda: table.spec is not None, _FIRST_MESSAGE_WITHIN_S):
+            secrets.remember(table.spec.settings.notify if table.spec else ())
             _supervise(table)
     except GuardFailure as failure:
         print_now(f"gpuguard: {failure}. {UNGUARDED}\n")

@@ -10,7 +10,7 @@ from collections import deque
 from typing import Callable
 
 from lit_gpuguard.link import messages
-from lit_gpuguard.link.channel import Channel
+from lit_gpuguard.link.channel import Channel, has_neighbour
 from lit_gpuguard.link.messages import JobSpec, State
 from lit_gpuguard.sentinel.exits import OomCounter
 from lit_gpuguard.sentinel.tracked_process import Role, TrackedProcess
@@ -51,7 +51,7 @@ class ProcessTable:
         self._crashed_subprocesses: deque[TrackedProcess] = deque(maxlen=8)
         self.owner: Identity | None = None
         """The process that has started the ranks and waits for them."""
-        self._was_orphaned = False
+        self._was_orphaned = self._shares_node = False
         self._oom_kills = OomCounter(clock)
         self._refreshed_at = clock.now()
         self._listener = listener
@@ -105,6 +105,7 @@ class ProcessTable:
             if process.pidfd is None or process.channel is None:
                 self._check_alive(process)
             self._check_connected(process)
+        self._look_for_neighbours()
         has_given_up = self.launcher is not None and self.launcher.channel is None
         if has_given_up or (self.owner is not None and not self.owner.alive):
             self._was_orphaned |= any(process.identity.alive for process in self.ranks.values())
@@ -196,7 +197,10 @@ class ProcessTable:
             process.ancestors = [state.parent_pid, *procfs.ancestors(state.parent_pid)]
             process.send(messages.Welcome(os.getpid(), self.node_id))
         if state.rank is not None and process.role is not Role.RANK:
-            if state.rank in self.registered:
+            earlier = self.registered.get(state.rank)
+            if earlier is not None and earlier.pid == process.pid:  # its script has closed the first connection
+                self._forget(earlier)
+            elif earlier is not None:
                 process.send(messages.Detach(_SAME_RENDEZVOUS))
                 return False
             process.become_rank()
@@ -210,6 +214,15 @@ class ProcessTable:
             self._follow(state.spec, process)
         return True
 
+    def _forget(self, rank: TrackedProcess) -> None:
+        if rank.pidfd is not None:
+            self._selector.unregister(rank.pidfd)
+            os.close(rank.pidfd)
+            rank.pidfd = None
+        if rank.channel is not None:
+            self._drop(rank)
+        rank.close_files()
+
     def _follow(self, spec: JobSpec, process: TrackedProcess) -> None:
         if self.spec is None:
             if spec.world_size > 1:
@@ -218,7 +231,12 @@ class ProcessTable:
             self.refresh_descendants()
         if self.owner is None and spec.owner_pid and spec.owner_pid in process.ancestors:
             self.owner = Identity.of(spec.owner_pid)
-        self.spec = spec
+        self.spec = spec._replace(local_ranks=None) if self._shares_node else spec
+
+    def _look_for_neighbours(self) -> None:
+        """Ranks in a container of their own have their own sentinel, and so count as another node's."""
+        if self.spec and self.unregistered.intersection(self.spec.local_ranks or ()) and has_neighbour(self.key):
+            self._shares_node, self.spec = True, self.spec._replace(local_ranks=None)
 
     def _drop(self, process: TrackedProcess) -> None:
         assert process.channel is not None
@@ -245,7 +263,7 @@ class ProcessTable:
 
     def _check_connected(self, rank: TrackedProcess) -> None:
         """A rank closes its socket a moment before it dies. One that lives on without it can no longer be trusted."""
-        if rank.hung_up_at is None or not rank.alive or rank.state.leaving:
+        if rank.hung_up_at is None or not rank.alive or rank.state.leaving or rank.state.resting:
             return
         if self.clock.now() - rank.hung_up_at > _DYING_WITHIN_S:
             raise GuardFailure(f"rank {rank.state.rank} has closed its connection to the sentinel")

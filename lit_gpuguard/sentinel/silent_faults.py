@@ -14,11 +14,12 @@ from lit_gpuguard.sentinel.processes import ProcessTable
 
 def run(checks: Checks, table: ProcessTable, cluster: ClusterLink, warn: Callable[[SilentFault], None]) -> None:
     news, waiting = [], []
+    pids = {rank.pid for rank in table.ranks.values()}
     for rank in table.registered.values():
         taken, rank.measurements = rank.measurements, []
         for measurements in taken:
-            if measurements.timings and rank.state.device:
-                measurements.gpu_utilisation, measurements.throttle_reasons = nvml.read_pace(rank.state.gpu_uuid)
+            if measurements.glances and rank.state.device:
+                measurements.gpu_utilisation, measurements.throttle_reasons = nvml.read_pace(rank.state.gpu_uuid, pids)
             waiting += [rank] * measurements.is_last
         news += taken
     for measurements in news + cluster.exchange(news):

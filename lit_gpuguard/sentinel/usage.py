@@ -26,7 +26,7 @@ def read_usage(rank: Rank, descendants: set[int], gpu: str | None, traffic: dict
     except nvml.Unavailable as error:
         log.ignored(error)
         return Usage(processes, is_complete=False)
-    return Usage(processes, gpu_load, is_complete=traffic is not None)
+    return Usage(processes, gpu_load, is_complete=traffic is not None and all(map(_may_read, processes)))
 
 
 def find_lock_wait(pid: int, polled_path: str | None) -> LockWait | None:
@@ -45,6 +45,12 @@ def _lock_holders(waiters: list[Process]) -> set[int]:
     """The processes that hold a lock which one of these waits for, with their descendants."""
     holders = {process.lock.holder_pid for process in waiters if process.lock and process.lock.holder_pid}
     return holders | {child.pid for holder in holders for child in procfs.descendants(holder)}
+
+
+def _may_read(pid: int) -> bool:
+    """Linux hides the counters of a process in another user namespace, or of one that has changed its user."""
+    stat = procfs.stat(pid)
+    return stat is None or stat.state in "ZX" or bool(read(f"/proc/{pid}/io"))
 
 
 def _read_process(pid: int, traffic: dict[int, Traffic]) -> ProcessUsage:

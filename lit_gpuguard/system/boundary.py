@@ -7,12 +7,14 @@ passes, as does whatever the program's own code raises.
 from __future__ import annotations
 
 import functools
+import re
 import traceback
 from typing import Any, Callable, TypeVar, cast
 
 from lit_gpuguard.errors import GPUGuardError
 from lit_gpuguard.system import log, terminal
 
+_FROM_CUDA = re.compile(r"CUDA (driver )?error|CUDA out of memory")
 F = TypeVar("F", bound=Callable[..., Any])
 
 stop_guarding: Callable[[str], bool] = lambda problem: False  # noqa: E731
@@ -26,6 +28,8 @@ def absorb(error: Exception) -> None:
     if isinstance(error, GPUGuardError) or is_from_signal_handler(error):
         raise error
     log.debug("the guard has failed", exc_info=error)
+    if isinstance(error, RuntimeError) and _FROM_CUDA.match(str(error)):
+        return  # a kernel's fault shows in whichever call comes next, and the program's own next one raises it again
     if not stop_guarding(repr(error)) and not _has_warned:
         terminal.say(f"the guard failed with {error!r}. {terminal.UNGUARDED}")
     _has_warned = True

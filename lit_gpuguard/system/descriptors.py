@@ -4,18 +4,39 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import resource
 from collections.abc import Iterator
 
+from lit_gpuguard.system import log
+
 _CLOSE_ON_EXEC = 1
+_FIRST_NUMBER = 768
+_inodes: dict[int, int] = {}
 
 
-def move_above_stdio(fd: int) -> int:
-    """Move a descriptor out of the place of a closed standard stream, where stray output would land in it."""
-    if fd > 2:
-        return fd
-    lifted = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+def move_aside(fd: int) -> int:
+    """Give a descriptor a high number.
+
+    A script may close its standard streams, or all of its descriptors. The files that it opens next get the lowest free
+    numbers, and neither side must write into the other's.
+    """
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, min(_FIRST_NUMBER, allowed * 3 // 4))
     os.close(fd)
-    return lifted
+    _inodes[moved] = os.fstat(moved).st_ino
+    return moved
+
+
+def is_own(fd: int) -> bool:
+    """Whether the descriptor is still the one that ``move_aside`` has returned."""
+    with log.ignoring(OSError):
+        return os.fstat(fd).st_ino == _inodes.get(fd)
+    return False
+
+
+def close_own(fd: int) -> None:
+    if is_own(fd):
+        os.close(fd)
 
 
 @contextlib.contextmanager
@@ -36,4 +57,4 @@ def anonymous_file(name: str) -> int:
     fd = ctypes.CDLL(None, use_errno=True).memfd_create(os.fsencode(name), _CLOSE_ON_EXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return move_above_stdio(fd)
+    return move_aside(fd)

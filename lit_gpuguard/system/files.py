@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from lit_gpuguard.system import log
+from lit_gpuguard.system import log, secrets
 
 _LONGEST_SOURCE_LINE = 200
 _URL = re.compile(r"""(\w://)[^\s"']+""")
@@ -27,7 +28,13 @@ def read(path: str | Path) -> str:
 
 def source_line(file: str, line: int) -> str:
     """A line of code, with no more of any URL in it than the scheme. Reports are public, and URLs hold tokens."""
-    return _URL.sub(r"\1...", linecache.getline(file, line).strip())[:_LONGEST_SOURCE_LINE]
+    return _shorten(linecache.getline(file, line))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shorten(line: str) -> str:
+    """Secrets go first, since a part of one is no longer known by its form."""
+    return secrets.redact(_URL.sub(r"\1...", line.strip()[: 10 * _LONGEST_SOURCE_LINE]))[:_LONGEST_SOURCE_LINE]
 
 
 def write_whole(path: Path, content: str) -> None:

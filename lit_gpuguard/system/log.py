@@ -6,6 +6,8 @@ import logging
 import os
 from types import TracebackType
 
+from lit_gpuguard.system import secrets
+
 LEVELS = ("debug", "info", "warning", "error")
 _FORMAT = "%(asctime)s gpuguard %(levelname)s [%(process)d] %(module)s: %(message)s"
 
@@ -14,11 +16,16 @@ debug = _logger.debug
 _already_logged: set[tuple[str, int, type]] = set()
 
 
+class _RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return secrets.redact(super().format(record))
+
+
 def configure() -> None:
     """Follow the variable, and not the program's own logging setup. Call it again after replacing ``sys.stderr``."""
     level = os.environ.get("GPUGUARD_LOG_LEVEL", "").strip().lower()
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(_FORMAT))
+    handler.setFormatter(_RedactingFormatter(_FORMAT))
     _logger.handlers = [handler]
     _logger.propagate = False
     _logger.setLevel(level.upper() if level in LEVELS else logging.WARNING)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 from typing import Any
 
 from lit_gpuguard.errors import SettingError
@@ -19,10 +20,20 @@ def send(urls: tuple[str, ...], title: str, body: str) -> list[str]:
     """Send to each service, and return the names of those that did not take the message."""
     failed = []
     for services in _load("notify", urls):
+        service = services[0]
+        name = str(service.service_name)
+        if service.overflow_mode == "upstream":  # Apprise's default leaves a long message for the service to refuse
+            service.overflow_mode = "split"
+        escape = _escape_for_discord if name == "Discord" else str
         # As "text", it is escaped for services that read HTML.
-        if not services.notify(title=title, body=body, notify_type="failure", body_format="text"):
-            failed.append(str(services[0].service_name))
+        if not services.notify(title=escape(title), body=escape(body), notify_type="failure", body_format="text"):
+            failed.append(name)
     return failed
+
+
+def _escape_for_discord(text: str) -> str:
+    """It reads all text as Markdown, so ``__getitem__`` would lose its underscores."""
+    return re.sub(r"([\\*_~`|>#@\[])", r"\\\1", text)
 
 
 def _load(setting: str, urls: tuple[str, ...]) -> list[Any]:

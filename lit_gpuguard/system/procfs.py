@@ -64,6 +64,27 @@ class Identity(NamedTuple):
                 os.kill(self.pid, signum)
 
 
+def check_is_own() -> None:
+    """In a PID namespace that has not mounted its own ``/proc``, each pid there means another process."""
+    if link("/proc/self") != str(os.getpid()):
+        raise OSError("/proc shows the processes of another PID namespace")
+
+
+def name_namespaces() -> str:
+    """Processes see and read one another only within the same PID and user namespace."""
+    return " ".join(link(f"/proc/self/ns/{kind}") for kind in ("pid", "user"))
+
+
+def is_in_container() -> bool:
+    """Whether this PID namespace ends with its first process. Linux gives the machine's own a fixed number."""
+    return link("/proc/self/ns/pid") != "pid:[4026531836]"
+
+
+def is_emulated() -> bool:
+    """Whether this is the ``/proc`` of gVisor, which shows no signal handlers, and 0 for every exit status."""
+    return "SigCgt:" not in read("/proc/self/status")
+
+
 def numbers_in(folder: str) -> list[int]:
     try:
         return [int(name) for name in os.listdir(folder) if name.isdigit()]
@@ -116,7 +137,7 @@ def open_files(pid: int) -> dict[int, str]:
 
 def catches(pid: int, signum: int) -> bool:
     mask = read(f"/proc/{pid}/status").partition("SigCgt:")[2].split()
-    return bool(mask and int(mask[0], 16) >> (signum - 1) & 1)
+    return bool(int(mask[0], 16) >> (signum - 1) & 1) if mask else is_emulated()
 
 
 def children(pid: int) -> list[int]:
@@ -146,6 +167,10 @@ def own_processes() -> list[int]:
             if os.stat(f"/proc/{pid}").st_uid == os.geteuid():
                 pids.append(pid)
     return pids
+
+
+def count_own_threads() -> int:
+    return sum(len(numbers_in(f"/proc/{pid}/task")) for pid in own_processes())
 
 
 class KernelLock(NamedTuple):

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 
-from lit_gpuguard.system import log
+from lit_gpuguard.system import log, secrets
 
 UNGUARDED = "Training goes on, unguarded."
 
@@ -12,7 +12,7 @@ UNGUARDED = "Training goes on, unguarded."
 def write(text: str) -> None:
     """Write to standard error. A closed or broken stream must not end a training."""
     with log.ignoring(OSError, ValueError, AttributeError):
-        sys.stderr.write(text)
+        sys.stderr.write(secrets.redact(text))
         sys.stderr.flush()
 
 

@@ -2,17 +2,20 @@
 
 import http.server
 import json
+import re
 import shutil
 import sys
 import threading
+import types
 
 import pytest
 import resuming
-from harness import GPUGUARD, ROOT, wait_for
+from harness import GPUGUARD, PROGRAMS, ROOT, wait_for
 
 from lit_gpuguard import SafeDDP
 from lit_gpuguard.cli import main
 from lit_gpuguard.errors import SettingError
+from lit_gpuguard.system import notifications
 
 SECRET = "s3cr3t-t0ken"
 KILL = [["kill", "step", 1, 3]]
@@ -109,3 +112,43 @@ def test_incidents_lists_new_reports_and_those_of_the_first_release(lab, capsys)
     assert first["time"].startswith("2026-01-02T03:04:05") and "sweep/trial7" in last["folder"]
     assert (last["cause"], last["culprit_ranks"], last["step"]) == ("rank_killed", [1], 3)
     assert main(["incidents", str(lab.folder)]) == 0 and "Rank 1 was killed by SIGKILL" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("option", ["--notify", "--on-incident"])
+def test_ps_does_not_show_a_token_of_the_wrappers(lab, option):
+    job = lab.start(*GPUGUARD, "run", option, "json://127.0.0.1:9/madeUpToken", "--", "sh", "-c", "echo up; sleep 99")
+    job.wait_for_output("up")
+    commands = [" ".join(process.cmdline()) for process in lab.processes()]
+    assert any(option in command for command in commands) and "madeUpToken" not in "".join(commands)
+
+
+def test_a_secret_in_an_exception_or_a_line_reaches_neither_the_report_nor_an_alert(lab):
+    source = """
+from common import Base, loader, make_trainer
+def download(name, password):
+    raise OSError("403 for https://store.example.invalid/a?X-Amz-Signature=" + "madeUp" + "Signature")
+class Model(Base):
+    def training_step(self, batch, index):
+        download("model", password="madeUpPassword")
+make_trainer({"on_incident": "cat > alert.tmp; mv alert.tmp alert.json"}).fit(Model(), loader())
+"""
+    job = lab.run(lab.script(source), env={"PYTHONPATH": f"{lab.environment['PYTHONPATH']}:{PROGRAMS}"})
+    wait_for((lab.folder / "alert.json").exists)
+    texts = [file.read_text() for file in (*lab.folder.glob("gpuguard/*/*"), lab.folder / "alert.json")]
+    texts.append(job.output.rpartition("gpuguard: exception")[2])
+    assert not re.search("madeUp(Signature|Password)", "".join(texts)) and "store.example.invalid" in texts[-1]
+
+
+def test_a_long_verdict_is_split_and_discord_gets_plain_text(monkeypatch):
+    requests = pytest.importorskip("requests")
+    posted = []
+
+    def post(url, data=None, **_):
+        posted.append(data)
+        return types.SimpleNamespace(status_code=200, content=b"{}", headers={}, text="{}")
+
+    monkeypatch.setattr(requests, "post", post)
+    urls = (f"discord://{'1' * 18}/{'a' * 64}", f"pover://{'u' * 30}@{'t' * 30}")
+    assert notifications.send(urls, "stall", "in __getitem__ @everyone\n" + "word " * 300) == []
+    assert r"\_\_getitem\_\_ \@everyone" in json.loads(posted[0])["content"]
+    assert len(posted) == 3 and all(len(part["message"]) <= 1024 for part in posted[1:])

@@ -172,3 +172,20 @@ def test_run_claims_for_its_command(lab):
     job = lab.start(*GPUGUARD, "run", "--gpus=2", "--wait=5", "--", *command, constants=constants)
     job.wait_for_output(f"visible {uuid(1)},{uuid(2)}")
     assert "0 of 3 are free" in outcome(start(lab, "b - -", 1))
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "import subprocess; subprocess.Popen(['sh', 'worker.sh'], start_new_session=True)",
+        "os.system('nohup sh worker.sh &')",
+        "import subprocess; subprocess.Popen(['sh', 'worker.sh']); os.kill(os.getpid(), 9)",
+    ],
+    ids=["subprocess", "system", "killed"],
+)
+def test_a_worker_keeps_the_claim_of_a_launcher_that_has_gone(lab, launch):
+    lab.script("while [ ! -e done ]; do sleep 0.1; done", "worker.sh")
+    assert outcome(start(lab, "-", 1, after=launch).wait()) == [0]
+    assert "claimed by process" in outcome(start(lab, "-", 1))
+    lab.script("", "done")
+    assert outcome(start(lab, "-", "1, wait=60")) == [0]

@@ -66,9 +66,9 @@ def test_an_exception_before_the_rendezvous(lab):
 
 def test_an_exception_that_one_rank_handles_leaves_the_others_waiting(lab):
     planted = [["throw", "step", 1, 3], ["block", "handled", 1, None]]
-    lab.assert_verdict(
-        lab.train(start="popen", ranks=2, story="handle", faults=planted), "rank_exception", [1], "throw"
-    )
+    short_clean_up = {"diagnosis.policy.CLEAN_UP_S": 3.0}  # its `except` block looks like an upload
+    job = lab.train(start="popen", ranks=2, story="handle", faults=planted, constants=short_clean_up)
+    lab.assert_verdict(job, "rank_exception", [1], "throw")
 
 
 def test_an_exception_in_a_loader_worker_is_its_ranks(lab):

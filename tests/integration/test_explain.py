@@ -62,3 +62,14 @@ def test_the_page_of_512_ranks_is_small_and_renders_in_a_browser(tmp_path):
     command = [browser, *(flag.replace("*", " * ") for flag in flags.split()), f"--user-data-dir={tmp_path}/profile"]
     shown = subprocess.run([*command, (tmp_path / "page.html").as_uri()], capture_output=True, text=True, timeout=120)
     assert f"<h1>Rank {culprit} called a collective" in shown.stdout
+
+
+@pytest.mark.parametrize("name", ["job.log", "link.html", "logs/other.log"])
+def test_the_page_never_overwrites_an_input(lab, name):
+    content = "RuntimeError: CUDA error: out of memory\n"
+    log, _ = (lab.script(content, file) for file in ("job.log", "logs/other.log"))
+    os.link(log, lab.folder / "link.html")
+    for source, stdin in (("job.log", os.devnull), ("logs", os.devnull), ("-", log)):
+        assert lab.run(*GPUGUARD, "explain", source, "--html", name, stdin=stdin).status == 2
+        assert (lab.folder / name).read_text() == content
+    assert [lab.run(*GPUGUARD, "explain", "job.log", "--html", "page.html").status for _ in range(2)] == [0, 0]

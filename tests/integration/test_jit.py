@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import builds
@@ -238,3 +239,48 @@ def test_clean_lists_then_removes_and_spares_live_and_whole_builds(lab):
     assert sorted(path.name for path in folder.parent.glob("[!.]*")) == ["gsplat_cuda", "nerfacc_cuda", "not-torchs"]
     (lab.folder / "linking").unlink()
     assert_loaded(live)
+
+
+def clean(lab, *options, prefix=()):
+    nobody_left = lab.script("from lit_gpuguard.link import ownership\nownership.leftovers = list")
+    return lab.run(*prefix, *GPUGUARD, "clean", *options, env={"TEST_STARTUP_FILE": str(nobody_left)})
+
+
+def test_clean_leaves_the_sources_that_lie_in_a_builds_folder(lab):
+    own = {lab.script("int answer() { return typo; }\n", f"extensions/myop/{name}") for name in ("op.cpp", "notes.o")}
+    build = "from torch.utils.cpp_extension import load\nload('myop', ['extensions/myop/op.cpp'])"
+    assert lab.run(lab.script(build, "build.py")).status == 1
+    assert "removed half-finished build" in clean(lab, "--yes").output
+    assert set((lab.folder / "extensions/myop").iterdir()) == own and "Nothing to clean" in clean(lab).output
+
+
+@pytest.mark.skipif(TORCH >= (2, 14), reason="a lock file blocks nothing there")
+def test_clean_finds_a_lock_at_any_depth(lab):
+    lock = lab.script("", "extensions/py311_cu121/bias_act_plugin/3cb576a0-nvidia-a100/lock")
+    assert clean(lab, "--yes").status == 0 and not lock.exists()
+
+
+@pytest.mark.root
+@pytest.mark.skipif(
+    TORCH >= (2, 14) or not shutil.which("setpriv"), reason="needs a lock file that blocks, and setpriv"
+)
+def test_root_in_a_container_leaves_another_users_lock_alone(lab):
+    lock = lab.script("", "extensions/theirs/lock")
+    os.chown(lock, 1000, 1000)
+    as_in_docker = ["setpriv", "--bounding-set", "-lease,-sys_ptrace"]
+    assert "cannot be judged" in clean(lab, "--yes", prefix=as_in_docker).output and lock.exists()
+
+
+def test_a_library_that_looks_for_nvcc_on_the_path_finds_that_of_cuda_home(lab):
+    nvcc = lab.script("#!/bin/sh\n", "toolkit/bin/nvcc")
+    nvcc.chmod(0o755)
+    lab.script("import shutil\n_C = shutil.which('nvcc')\n", "nerfacc/cuda/_backend.py")
+    assert lab.run(*GPUGUARD, "prebuild", "nerfacc", env={"CUDA_HOME": str(nvcc.parents[1])}).status == 0
+
+
+def test_builds_are_guarded_before_threestudio_loads_its_first_extension(lab):
+    lab.script("import sys\nprint('lit_gpuguard.jit.guard' in sys.modules)", "launch.py")
+    (lab.folder / "threestudio").mkdir()
+    for options, is_guarded in (([], True), (["--uninstall"], False)):
+        assert lab.run(*GPUGUARD, "install-threestudio", ".", *options).status == 0
+        assert lab.run("launch.py", cold=True).output == f"{is_guarded}\n"

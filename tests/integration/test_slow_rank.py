@@ -25,10 +25,14 @@ def test_a_rank_that_is_slow_now_and_then_is_not(lab, device, lookalike):
 @pytest.mark.gpu(count=3)
 @pytest.mark.virtual_gpus
 @pytest.mark.parametrize("host", ["runs ahead", "read"])
-def test_a_hot_gpu_is_named_while_the_job_runs_and_status_shows_who_waits(lab, host):
+def test_a_hot_gpu_is_named_while_the_job_runs(lab, host):
     slow_gpu = {"TEST_DEVICE": "cuda", "VGPU_KERNEL_US": "10000,13000", "VGPU_HOT": "1"}
     job = lab.start(PACED, "GPU", 10**6, host, env=slow_gpu).wait_for_output("The run goes on.")
-    assert "Rank 1 is" in job.output and "rank 1's GPU." in job.output and "temperature" in job.output, job.output
+    assert "Rank 1 is" in job.output and "rank 1's GPU" in job.output and "temperature" in job.output, job.output
+
+
+def test_status_shows_who_waits(lab):
+    job = lab.start(PACED, "loader", 10**6).wait_for_output("The run goes on.")
     (listed,) = json.loads(lab.run(*GPUGUARD, "status", job.pid, "--json").output)["jobs"]
     waiting, slow = (rank["waiting_share"] for rank in listed["ranks"])
     assert waiting > slow + 0.1

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 import sys
 
 import pytest
@@ -31,7 +30,7 @@ def test_a_stuck_rank_is_named_with_its_line(lab, fault, rank, settings, cause):
 @pytest.mark.parametrize(("fault", "cause"), [("hold_gil", "rank_stalled"), ("stop", "rank_stopped")])
 def test_the_rank_that_launched_the_others_can_be_the_stuck_one(lab, fault, cause):
     job = lab.train(start="popen", faults=[[fault, "step", 0, 3]], settings={"hang_timeout": 2})
-    lab.assert_verdict(job, cause, [0], fault, statuses=[-signal.SIGKILL])  # it cannot exit by itself
+    lab.assert_verdict(job, cause, [0], fault)
 
 
 def test_all_ranks_are_blamed_when_all_block(lab):

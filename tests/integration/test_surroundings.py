@@ -9,8 +9,6 @@ import sys
 import pytest
 from harness import GPUGUARD, PROGRAMS, TRAIN, line_of, wait_for
 
-from lit_gpuguard.link.signals import EXIT_SIGNAL
-
 STALL = {"faults": [["block", "step", 1, 3]], "settings": {"hang_timeout": 2}}
 
 
@@ -129,8 +127,7 @@ def test_the_main_process_is_pid_1(lab, fault, cause):
     if subprocess.run([*container, "true"]).returncode:
         pytest.skip("needs pid namespaces")
     options = {"start": "popen", "ranks": 2, "faults": [[fault, "step", 0, 3]], "settings": {"hang_timeout": 3}}
-    statuses = [EXIT_SIGNAL] * (fault == "hold_gil")
-    report = lab.assert_verdict(lab.train([*container, sys.executable], **options), cause, [0], fault, statuses)
+    report = lab.assert_verdict(lab.train([*container, sys.executable], **options), cause, [0], fault)
     assert report["ranks"][0]["pid"] == 1
 
 

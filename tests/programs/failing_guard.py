@@ -43,7 +43,7 @@ def is_guards(frame):
 
 def record(frame, event, argument):
     """Lightning calls a hook, and the hook calls the guard's logic. A hook that is a single call cannot fail itself."""
-    if not is_guards(frame):
+    if not is_guards(frame) or frame.f_back is None:
         return
     callers, caller = 0, frame.f_back
     while caller is not None and caller.f_code.co_filename.startswith(PACKAGE):

@@ -34,6 +34,8 @@ int nvmlDeviceGetCount_v2(unsigned *count) { char flags[16][16]; *count = read_f
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *gpu) { *gpu = index + 1; return OK; }
 int nvmlDeviceGetUUID(handle gpu, char *text, unsigned size) { sprintf(text, "GPU-%lx0ab", gpu - 1); return OK; }
 int nvmlDeviceGetName(handle gpu, char *text, unsigned size) { strcpy(text, "Stand-in 24GB"); return optional(gpu); }
+// As on datacentre cards, which have no monitor.
+int nvmlDeviceGetDisplayMode(handle gpu, unsigned *mode) { *mode = 1; return optional(gpu); }
 int nvmlDeviceGetDisplayActive(handle gpu, unsigned *active) { *active = has(gpu, 'd'); return optional(gpu); }
 int nvmlDeviceGetUtilizationRates(handle gpu, unsigned *rates) { rates[0] = 100 * has(gpu, 'w'); return optional(gpu); }
 
@@ -57,4 +59,4 @@ int nvmlDeviceGetP2PStatus(handle one, handle other, int capability, int *status
     return optional(one);
 }
 
-// Left out, as from an old driver: the compute mode, the display mode, MPS's processes and the topology.
+// Left out, as from an old driver: the compute mode, MPS's processes and the topology.

@@ -4,14 +4,25 @@ import json
 import sys
 
 import torch
+import torchmetrics
 from common import Base, Stream, loader, make_trainer
 
 from lit_gpuguard import EvenSteps
 
-options = {"train": [[6, 6]], "validation": [], "stop": None, "sized": False, "trainer": {}} | json.loads(sys.argv[1])
+options = {"train": [[6, 6]], "validation": [], "stop": None, "sized": False, "trainer": {}}
+options |= {"syncs_each_batch": False} | json.loads(sys.argv[1])
 
 
 class Model(Base):
+    def __init__(self):
+        super().__init__()
+        self.batches = torchmetrics.SumMetric()
+        self.register_buffer("scale", torch.ones(1))  # DDP broadcasts it in the first validation step
+
+    def on_validation_epoch_end(self):
+        self.print(f"counted {self.batches.compute().item():.0f}")
+        self.batches.reset()
+
     def on_fit_start(self):
         self.seen = {"train": 0, "validation": 0}
 
@@ -23,7 +34,8 @@ class Model(Base):
     def validation_step(self, batch, index, dataloader_idx=0):
         self.seen["validation"] += 1
         self.stop_at("validation")
-        self.log("loss", self.loss(batch), on_step=True, sync_dist=True)
+        self.log("loss", self.loss(batch), on_step=options["syncs_each_batch"], sync_dist=True)
+        self.batches.update(1)
 
     def stop_at(self, stage):
         if options["stop"] == [stage, self.global_rank, self.seen[stage]]:

@@ -5,21 +5,29 @@ import random
 import pytest
 
 from lit_gpuguard.checks.comparison import Checks
-from lit_gpuguard.checks.measurements import Digest, Measurements, Reduction, StepTiming
+from lit_gpuguard.checks.measurements import Digest, Glance, Measurements, Place, Reduction
 
 pytestmark = pytest.mark.oldest
 RANKS = 4
 
 
-def warnings_within_a_minute(step_s, extra_s, rng):
-    """``extra_s(rank, step)`` is a rank's time beyond the usual. Each rank times one step of its own every 0.4 s."""
-    checks, found, gap = Checks(), [], max(1, round(0.4 / step_s))
-    for first in range(0, int(60 / (1.3 * step_s)), gap):
+def warnings_within_a_minute(step_s, extra_s, rng, **facts):
+    """``extra_s(rank, step)`` is a rank's time beyond the usual. Each of ``facts`` gives a field by rank."""
+    checks, found, now, step = Checks(), [], 0.0, 0
+    glance_at, unsent, sent_at = [0.0] * RANKS, [[] for _ in range(RANKS)], 0.0
+    while now < 60:
+        busy = [step_s * rng.uniform(0.97, 1.03) + extra_s(rank, step) for rank in range(RANKS)]
         for rank in range(RANKS):
-            step = first + rng.randrange(gap)
-            busy = [step_s * rng.uniform(0.97, 1.03) + extra_s(other, step) for other in range(RANKS)]
-            timing = StepTiming(step, step * step_s, max(busy), max(busy) - busy[rank], 0.0, busy[rank])
-            found += checks.add(Measurements(rank, RANKS, 1, timings=[timing]))
+            while glance_at[rank] < now + max(busy):
+                place = Place.HOST if glance_at[rank] < now + busy[rank] else Place.WAITING
+                unsent[rank].append(Glance(step, glance_at[rank], place))
+                glance_at[rank] += rng.uniform(0.7, 1.3) * (0.04 if now < 8 else 0.125)
+        now, step = now + max(busy), step + 1
+        if now - sent_at >= 1:
+            for rank in range(RANKS):
+                own = {name: value(rank) for name, value in facts.items()}
+                found += checks.add(Measurements(rank, RANKS, 1, glances=unsent[rank], **own))
+            unsent, sent_at = [[] for _ in range(RANKS)], now
     return found
 
 
@@ -28,7 +36,7 @@ def test_a_rank_that_is_30_percent_slower_is_named_once_within_a_minute(step_s):
     rng = random.Random(0)
     for slow in range(RANKS):
         (fault,) = warnings_within_a_minute(step_s, lambda rank, _, slow=slow: 0.3 * step_s * (rank == slow), rng)
-        assert fault.summary.startswith(f"Rank {slow} is ") and 25 <= int(fault.summary.split()[3][:-1]) <= 35
+        assert fault.summary.startswith(f"Rank {slow} is ") and 15 <= int(fault.summary.split()[4][:-1]) <= 45
 
 
 @pytest.mark.parametrize(
@@ -45,6 +53,18 @@ def test_a_rank_that_is_30_percent_slower_is_named_once_within_a_minute(step_s):
 )
 def test_lookalikes_of_a_slow_rank_get_no_warning(extra_s):
     assert not any(warnings_within_a_minute(0.02, extra_s, random.Random(seed)) for seed in range(5))
+
+
+@pytest.mark.parametrize(("load", "warnings"), [(70, 1), (100, 0), (None, 0)])
+def test_a_slow_host_counts_only_if_its_gpu_is_seen_to_rest(load, warnings):
+    facts = {"uses_gpu": lambda _: True, "gpu_utilisation": lambda rank: load if rank == 1 else 100}
+    assert len(warnings_within_a_minute(0.2, lambda rank, _: 0.06 * (rank == 1), random.Random(0), **facts)) == warnings
+
+
+@pytest.mark.parametrize(("hot", "load", "warnings"), [([1], 100, 1), ([1], 40, 0), (range(RANKS), 100, 0)])
+def test_a_throttled_gpu_counts_if_it_is_fully_loaded_and_others_are_not_throttled(hot, load, warnings):
+    facts = {"gpu_utilisation": lambda _: load, "throttle_reasons": lambda rank: ["its temperature"] * (rank in hot)}
+    assert len(warnings_within_a_minute(0.2, lambda *_: 0.0, random.Random(0), **facts)) == warnings
 
 
 @pytest.mark.parametrize("seed", range(10))

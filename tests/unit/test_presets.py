@@ -7,6 +7,7 @@ import pytest
 import lit_gpuguard
 from lit_gpuguard.cli.doctor.gpus import probe_paths
 from lit_gpuguard.gpu import pci, presets, probe
+from lit_gpuguard.gpu.nvml import Link
 
 
 @pytest.fixture
@@ -103,3 +104,38 @@ def test_acs_and_the_iommu_are_read_from_sysfs(tmp_path, monkeypatch):
     (group := tmp_path / "kernel/iommu_groups/0").mkdir(parents=True)
     (group / "type").write_text("DMA-FQ\n")
     assert pci.bridges_with_acs() == ["0000:00:01.0"] and pci.iommu_translates()
+
+
+def test_a_line_that_nccl_does_not_understand_is_no_choice(environment, tmp_path):
+    (tmp_path / ".nccl.conf").write_text("NCCL_P2P_DISABLE = 1\n NCCL_P2P_LEVEL=SYS\n")
+    lit_gpuguard.apply_nccl_preset("no-p2p")
+    assert nccl_variables(environment) == {"NCCL_P2P_DISABLE": "1"}
+
+
+@pytest.mark.parametrize(
+    ("version", "is_blocked", "own", "expected"),
+    [
+        ("2.26.2", True, None, "0"),
+        ("2.26.2", True, "1", "1"),
+        ("2.26.2", False, None, None),
+        ("2.21.5", True, None, None),
+        ("2.27.3", True, None, None),
+    ],
+)
+def test_nccls_host_allocations_are_off_only_where_docker_would_break_them(
+    environment, monkeypatch, version, is_blocked, own, expected
+):
+    monkeypatch.setattr(presets.packages, "version", lambda name: version)
+    monkeypatch.setattr(presets, "_is_numa_blocked", lambda: is_blocked)
+    environment |= {"NCCL_CUMEM_HOST_ENABLE": own} if own else {}
+    presets.avoid_known_failures()
+    assert environment.get("NCCL_CUMEM_HOST_ENABLE") == expected
+
+
+@pytest.mark.parametrize(
+    ("link", "is_direct"),
+    [(Link(True, True, 50), True), (Link(True, False, 20), True), (Link(True, False, 30), False), (None, True)],
+)
+def test_the_probe_copies_directly_only_where_nccl_would(monkeypatch, link, is_direct):
+    monkeypatch.setattr(probe.nvml, "find_link", lambda *_: link)
+    assert probe._is_direct(["0", "1", "2"], 0, 1) is is_direct

@@ -15,7 +15,7 @@ from lit_gpuguard.diagnosis.words import count
 from lit_gpuguard.errors import SettingError
 from lit_gpuguard.report.text import harmless
 from lit_gpuguard.settings import Settings
-from lit_gpuguard.system import codec, notifications
+from lit_gpuguard.system import codec, notifications, secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
                 print(harmless(str(finding)), flush=True)
     problems = sum(finding.level is Level.PROBLEM for finding in findings)
     if arguments.json:
-        print(json.dumps({"ok": not problems, "findings": codec.encode(findings)}))
+        print(json.dumps({"ok": not problems, "findings": secrets.redact_all(codec.encode(findings))}))
     else:
         print(f"\n{count(problems, 'problem')} found." if problems else "\nNo problem found.")
     return int(problems > 0)

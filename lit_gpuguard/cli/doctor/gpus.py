@@ -15,6 +15,7 @@ from lit_gpuguard.gpu.nvml import Gpu, Link
 from lit_gpuguard.system.packages import torch_cuda
 
 _HARDWARE_FIX = "Turn off ACS and the IOMMU in the BIOS, or update the driver."
+_CONTAINER_FIX = "In Docker, start the container with `--cap-add SYS_NICE --shm-size=8g`."
 
 
 def examine() -> Iterator[Finding]:
@@ -71,6 +72,9 @@ def probe_paths(devices: dict[int, str], backend: str) -> Iterator[Finding]:
     if last.problem is None:
         lines.append(f"with the preset {preset}, it works, {_speed(last)}")
         fixes.append(f"Use nccl='{preset}' or nccl='auto'.")
+    if last.problem is None and preset in ("no-cumem", "no-shm"):
+        yield Finding(Level.PROBLEM, "probe", "\n".join(lines), f"{fixes[0]} {_CONTAINER_FIX}")
+        return
     pairs = list(combinations(devices, 2))
     tested = tqdm(pairs, desc="probing pairs", leave=False, disable=len(pairs) < 2)
     failing = [pair for pair in tested if len(pairs) == 1 or probe.probe([devices[n] for n in pair], backend).problem]

@@ -15,6 +15,7 @@ from lit_gpuguard.cli.doctor.finding import Finding, Level
 from lit_gpuguard.jit import cache, toolchain
 from lit_gpuguard.link import ownership
 from lit_gpuguard.rank.native import let_trace
+from lit_gpuguard.sentinel import sockets
 from lit_gpuguard.sentinel.stack_readers import read_with_py_spy
 from lit_gpuguard.system import packages
 from lit_gpuguard.system.packages import torch_cuda
@@ -43,6 +44,9 @@ def examine() -> Iterator[Finding]:
     else:
         yield Finding(Level.OK, "leftovers", "no process is left from an earlier run")
     yield _stacks()
+    if sockets.read_traffic() is None:
+        text = "this kernel, like gVisor, does not count a socket's traffic. So no rank ever counts as idle"
+        yield Finding(Level.NOTE, "idleness", text, "Set hang_timeout, or a stalled rank only gets notices.")
 
 
 def _shared_memory() -> Finding:

@@ -13,7 +13,7 @@ from lit_gpuguard.cli.run.relay import Relay, pass_on
 from lit_gpuguard.errors import SettingError
 from lit_gpuguard.link import journal
 from lit_gpuguard.settings import NAMES, NCCL_CHOICES, Settings, is_disabled
-from lit_gpuguard.system import terminal
+from lit_gpuguard.system import secrets, terminal
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 _NOTHING_WATCHED = (
@@ -67,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
+    secrets.hide_from_ps([*(arguments.notify or ()), arguments.on_incident or ""])
     given = {name: getattr(arguments, name) for name in NAMES}
     if arguments.restarts and given["rescue"] is None:
         given["rescue"] = True

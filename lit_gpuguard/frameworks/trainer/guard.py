@@ -13,7 +13,6 @@ from lit_gpuguard.frameworks.trainer.call import TrainerCall
 from lit_gpuguard.frameworks.trainer.logged_values import LoggedValues
 from lit_gpuguard.frameworks.trainer.progress import Progress
 from lit_gpuguard.frameworks.trainer.recovery.fit import FitRecovery
-from lit_gpuguard.frameworks.trainer.timing import TrainerTimingTask
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import subprocesses
@@ -68,7 +67,7 @@ def _attach_parts(call: TrainerCall, settings: Settings) -> None:
         return
     if settings.checks:
         call.measurer = Measurer(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-        call.tasks += [DigestTask(call, call.measurer.digests), TrainerTimingTask(call, call.measurer.timer)]
+        call.tasks.append(DigestTask(call, call.measurer.digests))
     patches.patch_logged_values(trainer)
     call.logged = LoggedValues(trainer, call.measurer)
 
@@ -77,7 +76,7 @@ def _attach_parts(call: TrainerCall, settings: Settings) -> None:
 def _end_call(progress: Progress, error: BaseException | None) -> None:
     if session.training is progress:
         if error is None and progress.call and progress.call.measurer:
-            progress.call.measurer.collect()
+            contained(progress.call.measurer.digests.collect)()
         has_tuned = type(error).__name__ == upstream.TUNER_EXIT.name  # how the Tuner leaves `fit` when it is done
         session.end_call(None if has_tuned else error)
 

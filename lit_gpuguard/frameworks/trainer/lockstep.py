@@ -1,18 +1,22 @@
 """How ``EvenSteps`` keeps the ranks' loops together.
 
-Loaders with a length get the shortest rank's, from which Lightning works out when to validate. Beyond that, the ranks
-agree at each fetch. ``patches`` calls in from Lightning's loops.
+A training loader with a length gets the shortest rank's, from which Lightning works out when to validate. Beyond that,
+the ranks agree at each fetch. In validation and test no sample is left out: a rank that has finished its share waits.
+``patches`` calls in from Lightning's loops.
 """
 
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections import defaultdict
 from typing import Any, Callable
 
 from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis.words import count, name_ranks
+from lit_gpuguard.errors import EvenStepsError
+from lit_gpuguard.rank import refusal
 from lit_gpuguard.rank.peers import Peers
 from lit_gpuguard.recovery import random_state
 from lit_gpuguard.system import log
@@ -20,6 +24,15 @@ from lit_gpuguard.system.terminal import say
 
 _COUNT_LEFTOVERS_FOR_S = 2.0
 _END = object()
+_NO_BATCH = (
+    "A rank has no batch of a validation or test loader, so it would not join the reduction of the metrics. "
+    "Give every rank at least one batch of each loader, or evaluate on one device."
+)
+_SURPLUS_COLLECTIVE = (
+    "Rank {} has more validation or test batches than a peer, and calls a collective in each, which would hang. "
+    "Leaving those batches out would make the metric wrong. Reduce once, at the epoch's end: log with on_step=False, "
+    "or update a metric in the step and compute it in on_validation_epoch_end. Or give the ranks equally many batches."
+)
 
 
 class _Stopping(Exception):
@@ -32,7 +45,10 @@ class Lockstep:
     def __init__(self, trainer: Any, peers: Peers) -> None:
         self.trainer, self._peers = trainer, peers
         self._wants_to_stop = self._has_agreed_to_stop = False
-        self._told: set[str] = set()
+        self._has_told = False
+        self._thread = threading.get_ident()
+        self._loader_in_use: float | None = None
+        """The evaluation loader from which all ranks have had a batch."""
 
     def run_batch(self, advance: Callable[[], None]) -> None:
         with log.ignoring(_Stopping):
@@ -47,12 +63,16 @@ class Lockstep:
             return draw(fetcher)
         return self.fetch_for_evaluation(fetcher, draw)
 
-    def shorten(self, stage: str, length: float, parse: Callable[[float], float]) -> float:
-        """The number of batches that every rank can give."""
+    def close(self) -> None:
+        if self._refuse_collective in refusal.objections:
+            refusal.objections.remove(self._refuse_collective)
+
+    def shorten(self, length: float, parse: Callable[[float], float]) -> float:
+        """The number of training batches that every rank can give."""
         lengths = self._peers.gather(length)
         batches = parse(min(lengths))
         if max(lengths) < math.inf and batches == min(lengths):  # or a limit leaves out more anyway
-            self._tell(stage, [(int(own - batches), True) for own in lengths])
+            self._tell([(int(own - batches), True) for own in lengths])
         return batches
 
     def fetch_for_training(self, fetcher: Any, draw: Callable[[Any], Any]) -> Any:
@@ -61,28 +81,41 @@ class Lockstep:
         if stops and self._stop():
             raise _Stopping
         if is_out or is_last:
-            self._count_leftovers("training", fetcher, draw, in_hand=bool(is_out) and batch is not _END)
+            self._count_leftovers(fetcher, draw, in_hand=bool(is_out) and batch is not _END)
             fetcher.done = True  # so that Lightning steps the optimizer, and validates, as after any last batch
         if is_out:
             raise StopIteration
         return batch
 
+    def check_evaluation_length(self, batches: float) -> None:
+        """Lightning skips the whole loop on a rank that has no batch, so there would be no fetch to agree at."""
+        is_empty, has_batches = self._peers.largest([batches == 0, batches > 0])
+        if is_empty and has_batches:
+            raise EvenStepsError(_NO_BATCH)
+
     def fetch_for_evaluation(self, fetcher: Any, draw: Callable[[Any], Any]) -> Any:
-        """Loaders come in turn. A rank that is still in one that another has left passes over the rest of it."""
-        item, skipped = _draw(fetcher, draw), 0
+        """Loaders come in turn. A rank that has left one waits here, while the others run their further batches."""
+        self.close()
+        item = _draw(fetcher, draw)
+        loader = math.inf if item is _END else item[2]
         while True:
-            loader = math.inf if item is _END else item[2]
             furthest, hindmost = self._peers.largest([loader, -loader])
-            if furthest == -hindmost or furthest == math.inf:
+            if furthest != -hindmost and self._loader_in_use != -hindmost:
+                raise EvenStepsError(_NO_BATCH)
+            if loader == -hindmost:
                 break
-            while item is not _END and item[2] < furthest:
-                item, skipped = _draw(fetcher, draw), skipped + 1
-            self._tell("evaluation", self._peers.gather((skipped, True)))
-        if furthest < math.inf:
-            return item
-        if hindmost > -math.inf:
-            self._count_leftovers("evaluation", fetcher, draw, in_hand=item is not _END)
-        raise StopIteration
+        self._loader_in_use = None if item is _END else loader
+        if item is _END:
+            raise StopIteration
+        if furthest > loader:
+            refusal.install()
+            refusal.objections.append(self._refuse_collective)
+        return item
+
+    def _refuse_collective(self) -> None:
+        if threading.get_ident() == self._thread:
+            self.close()
+            raise EvenStepsError(_SURPLUS_COLLECTIVE.format(self._peers.rank))
 
     def agree_on_stop(self) -> None:
         if self._peers.largest([self.hide_stop()])[0]:
@@ -100,9 +133,9 @@ class Lockstep:
         self.trainer.should_stop = self._has_agreed_to_stop = True
         return self.trainer.fit_loop.epoch_loop.done
 
-    def _count_leftovers(self, stage: str, fetcher: Any, draw: Callable[[Any], Any], in_hand: bool) -> None:
+    def _count_leftovers(self, fetcher: Any, draw: Callable[[Any], Any], in_hand: bool) -> None:
         """A stream tells its length only to whoever reads it, and may have no end."""
-        if stage in self._told:
+        if self._has_told:
             return
         generators = random_state.list_default_generators(self._peers.device)
         before = random_state.RandomState.take(generators)
@@ -111,20 +144,20 @@ class Lockstep:
             is_all = _draw(fetcher, draw) is _END
             left += not is_all
         before.put(generators)  # how many batches it has read depends on the clock
-        self._tell(stage, self._peers.gather((left, is_all)))
+        self._tell(self._peers.gather((left, is_all)))
 
-    def _tell(self, stage: str, leftovers: list[tuple[int, bool]]) -> None:
+    def _tell(self, leftovers: list[tuple[int, bool]]) -> None:
         """``leftovers`` has each rank's count, and whether that is all of them."""
         ranks_by_count = defaultdict(list)
         for rank, (left, is_all) in enumerate(leftovers):
             if left:
                 ranks_by_count[("" if is_all else "at least ") + count(left, "batch", "batches")].append(rank)
-        if not ranks_by_count or stage in self._told:
+        if not ranks_by_count or self._has_told:
             return
-        self._told.add(stage)
+        self._has_told = True
         if self.trainer.global_rank == 0:
             counts = "; ".join(f"{left} on {name_ranks(ranks)}" for left, ranks in list(ranks_by_count.items())[:6])
-            say(f"EvenSteps ends each {stage} loop with its shortest rank. Left over: {counts}.")
+            say(f"EvenSteps ends each training loop with its shortest rank. Left over: {counts}.")
 
 
 def _draw(fetcher: Any, draw: Callable[[Any], Any]) -> Any:

@@ -68,34 +68,28 @@ class LoggedValues:
             self.measurer.note_reduction(key.name, key.frame, self.trainer.global_step)
 
 
-def _call(note: Callable[..., bool], method: Callable[..., Any], logged: Any, line: Frame | None, *args: Any) -> Any:
+def _call(note: Callable[..., None], method: Callable[..., Any], logged: Any, line: Frame | None, *args: Any) -> Any:
     call = current.get()
-    values = call.logged if call is not None else None
-    reduces = values is not None and note(values, logged, line, *args)
-    if values is None or values.measurer is None or not reduces:
-        return method(*args)
-    return values.measurer.timer.time_wait(method, *args)
+    if call is not None and call.logged is not None:
+        note(call.logged, logged, line, *args)
+    return method(*args)
 
 
 @contained
-def _before_update(values: LoggedValues, logged: Any, line: Frame | None, value: Any, *_: Any) -> bool:
-    """Return whether this call reduces the value."""
+def _before_update(values: LoggedValues, logged: Any, line: Frame | None, value: Any, *_: Any) -> None:
     key = values.find(logged.meta, line)
     key.is_synced = logged.is_tensor or bool(getattr(value, "sync_on_compute", False))
     key.is_pending = key.is_synced and key.is_deferred
-    reduces = logged.is_tensor and logged.meta.on_step
-    if reduces:
+    if logged.is_tensor and logged.meta.on_step:
         values.note_reduction(key)
-    return reduces
 
 
 @contained
-def _before_compute(values: LoggedValues, logged: Any, line: Frame | None) -> bool:
+def _before_compute(values: LoggedValues, logged: Any, line: Frame | None) -> None:
     key = values.find(logged.meta, line)
     if key.is_synced:
         key.is_pending = False
         values.note_reduction(key)
-    return key.is_synced
 
 
 def _public_name(callback: Any) -> str:

@@ -246,8 +246,11 @@ def _parse_batches(parse: Original, stage: Any, length: float, limit: float) -> 
     call = current.get()
     if call is None or call.lockstep is None:
         return parse(stage, length, limit)
-    name = "training" if stage == "train" else "evaluation"
-    return call.lockstep.shorten(name, length, lambda shortest: parse(stage, shortest, limit))
+    if stage == "train":
+        return call.lockstep.shorten(length, lambda shortest: parse(stage, shortest, limit))
+    batches = parse(stage, length, limit)
+    call.lockstep.check_evaluation_length(batches)
+    return batches
 
 
 # Checkpoints and logged values

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lit_gpuguard import upstream
-from lit_gpuguard.checks.measurements import Measurements
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Frame, Loop, Stack, TrainingRecord
 from lit_gpuguard.link.heartbeat import STAGES
@@ -17,6 +16,7 @@ from lit_gpuguard.system import boundary, log
 from lit_gpuguard.system.files import source_line
 
 if TYPE_CHECKING:
+    from lit_gpuguard.checks.measurer import Measurer
     from lit_gpuguard.frameworks.trainer.call import TrainerCall
 
 _KEPT_EPOCHS = 64
@@ -141,9 +141,10 @@ class Progress(Training):
     def list_loggers(self) -> list[Any]:
         return list(self.trainer.loggers) if self.trainer is not None else []
 
-    def take_measurements(self) -> Measurements | None:
+    @property
+    def measurer(self) -> Measurer | None:
         call = self.call
-        return call.measurer.take() if call and call.measurer else None
+        return call.measurer if call else None
 
     def record(self, stack: Stack) -> TrainingRecord | None:
         call = self.call
