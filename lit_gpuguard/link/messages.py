@@ -11,7 +11,7 @@ from lit_gpuguard.diagnosis.verdict import Attempt, Outcome, RestartDecision, Ve
 from lit_gpuguard.errors import ENDED_STATUS as ENDED_STATUS
 from lit_gpuguard.recovery import Place
 from lit_gpuguard.settings import Settings
-from lit_gpuguard.system.procfs import Identity
+from lit_gpuguard.system.procfs import Identity, link
 
 
 class StoreAddress(NamedTuple):
@@ -69,6 +69,7 @@ class State:
     parent_pid: int = field(default_factory=os.getppid)
     """A subprocess may be gone before the sentinel can look this up."""
     session: int = field(default_factory=lambda: os.getsid(0))
+    folder: str = field(default_factory=lambda: link("/proc/self/cwd"))
     rank: Optional[int] = None
     launcher: bool = False
     spec: Optional[JobSpec] = None

@@ -211,7 +211,7 @@ class ProcessTable:
         if state.launcher:
             process.role, self.launcher = Role.LAUNCHER, process
         if state.spec is not None:
-            self._follow(state.spec, process)
+            self._follow(state.spec, state.folder, process)
         return True
 
     def _forget(self, rank: TrackedProcess) -> None:
@@ -223,11 +223,11 @@ class ProcessTable:
             self._drop(rank)
         rank.close_files()
 
-    def _follow(self, spec: JobSpec, process: TrackedProcess) -> None:
+    def _follow(self, spec: JobSpec, folder: str, process: TrackedProcess) -> None:
         if self.spec is None:
             if spec.world_size > 1:
                 self.unregistered = set(range(spec.world_size)) - set(self.ranks)
-            self.folder = procfs.link(f"/proc/{process.pid}/cwd")
+            self.folder = folder
             self.refresh_descendants()
         if self.owner is None and spec.owner_pid and spec.owner_pid in process.ancestors:
             self.owner = Identity.of(spec.owner_pid)
