@@ -124,9 +124,8 @@ class SlowRank:
             return False
         if not pace.uses_gpu:
             return True
-        # A GPU's work can hide a slow host. It does not if that GPU rests, while its peers' spin in NCCL.
-        peers_load = self._paces[peer].utilisation
-        return bool(pace.utilisation and peers_load) and mean(peers_load) - mean(pace.utilisation) >= 100 * share / 3
+        # A GPU's work can hide a slow host. It does not if that GPU rests at times.
+        return bool(pace.utilisation) and mean(pace.utilisation) < _BUSY_GPU_PERCENT
 
     def _find_throttled_gpus(self) -> SilentFault | None:
         """A slow GPU and one that waits for it are equally busy, and so are their hosts. Only NVML tells them apart."""

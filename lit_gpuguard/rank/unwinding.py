@@ -135,7 +135,8 @@ class Unwinder:
         self.close_loggers()
         outputs.flush_files(self._inherited, closes_archives=False)
         if not self._is_forked and not self._reporter.state.leaving:  # a fork has its parent's handlers
-            atexit._run_exitfuncs()
+            sys.unraisablehook = lambda failed: log.debug("an exit handler has failed: %r", failed.exc_value)
+            atexit._run_exitfuncs()  # Lightning's own fails on any thread but the main one
         self.finish()
 
     def _close_and_report(self) -> None:

@@ -177,5 +177,5 @@ class _Unwinding:
         if self._turn.evidence.unfinished_calls(rank, "nccl"):
             return self._reading.stream_busy is not False
         # A kernel that never ends looks like any long one, but only a hang can have come of it.
-        may_be_stuck = rank.device is not None and rank.gpu_load not in (GpuLoad.IDLE, GpuLoad.COMPUTING)
-        return may_be_stuck and _is_hang(self._turn) and not self._is_gpu_free
+        is_busy = self._reading.stream_busy or rank.gpu_load in (GpuLoad.BUSY, GpuLoad.COMPUTING)
+        return is_busy and _is_hang(self._turn) and not self._is_gpu_free

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis import stacks
@@ -72,11 +72,11 @@ class Progress(Training):
     def __reduce__(self) -> tuple[Any, ...]:
         return Progress, ()
 
-    def attach(self, trainer: Any, heartbeat: Any) -> None:
+    def attach(self, trainer: Any, heartbeat: Any, note_device: Callable[[], None]) -> None:
         self._first_epoch, self._pass, self._stage = None, _Pass(), ""
         for past in (self._earlier_passes, self._evaluations, self._earlier_evaluations, self._steps_without_gradients):
             past.clear()
-        self.trainer, self._heartbeat = trainer, heartbeat
+        self.trainer, self._heartbeat, self._note_device = trainer, heartbeat, note_device
 
     def detach(self) -> None:
         self.trainer = self.call = self._heartbeat = self._steps = self._epochs = None
@@ -86,6 +86,7 @@ class Progress(Training):
         if self.trainer is None:
             return
         self._first_epoch = self.trainer.current_epoch
+        self._note_device()  # on one device, CUDA starts only after the call has begun
         self._steps = _PublicCounter(self.trainer, "global_step")
         self._epochs = _PublicCounter(self.trainer, "current_epoch")
         with log.ignoring(AttributeError):
@@ -111,6 +112,8 @@ class Progress(Training):
     def evaluation_start(self, stage: str) -> None:
         if self._stage:
             self._leave_evaluation()
+        if self.trainer is not None and not self._evaluations:
+            self._note_device()
         self._evaluations[stage] += 1
         self._stage, self._evaluation_batches, self._evaluation_cut_at = stage, 0, None
 
