@@ -53,6 +53,14 @@ class EvenStepsError(GPUGuardError, RuntimeError):
     """The ranks have unequal shares of the validation or test data, and could not finish them without a hang."""
 
 
+class NonFiniteError(GPUGuardError, ArithmeticError):
+    """With ``on_nan="stop"``, a step's gradients were not finite. The optimizer has not taken that step."""
+
+    def __init__(self, message: str = "", origins: tuple[Any, ...] = ()) -> None:
+        super().__init__(message)
+        self.origins = origins
+
+
 class LaunchError(GPUGuardError, ValueError):
     """The job cannot start as it is set up, and would hang if it tried."""
 

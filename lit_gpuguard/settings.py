@@ -27,7 +27,7 @@ TIMEOUTS = ("hang_timeout", "barrier_timeout", "startup_timeout")
 CLAIM_VARIABLE = "_GPUGUARD_CLAIM"
 """Holds the claimed GPUs, in each process of the job that has claimed them."""
 NCCL_CHOICES = ("nvlink-only", "no-p2p", "no-ib", "no-cumem", "no-shm", "safe", "debug", "auto")
-NAMES = (*TIMEOUTS, "action", "report_dir", "nccl", "rescue", "notify", "on_incident", "checks")
+NAMES = (*TIMEOUTS, "action", "report_dir", "nccl", "rescue", "notify", "on_incident", "checks", "on_nan")
 
 _SECONDS_PER_UNIT = {
     "ms": 0.001,
@@ -54,6 +54,7 @@ class Settings:
     """These URLs hold secrets."""
     on_incident: Optional[str] = None
     checks: bool = True
+    on_nan: str = "warn"
 
     @classmethod
     def resolve(cls, **arguments: object) -> Settings:
@@ -70,6 +71,7 @@ class Settings:
             notify=_parse_urls(*lookup("notify", arguments.get("notify"))),
             on_incident=_parse_command(*lookup("on_incident", arguments.get("on_incident"))),
             checks=parse_switch(*lookup("checks", arguments.get("checks")), default=True),
+            on_nan=parse_choice(*lookup("on_nan", arguments.get("on_nan")), ("warn", "stop")) or "warn",
         )
 
     def reporting_under(self, root: str) -> Settings:

@@ -165,7 +165,8 @@ STORAGE_SIZE = Attribute("torch.storage.TypedStorage", "_size")
 _METRICS = "lightning.pytorch.trainer.connectors.logger_connector.logger_connector._LoggerConnector"
 LOGGER_CONNECTOR = Attribute(_TRAINER, "_logger_connector")
 LOGGER_STEP = Attribute(_EPOCH_LOOP, "_batches_that_stepped")
-EPOCH_LOOP_STATE = (LOGGER_STEP, Attribute(_EPOCH_LOOP, "_results"))
+LOGGED_VALUES = Attribute(_EPOCH_LOOP, "_results")
+EPOCH_LOOP_STATE = (LOGGER_STEP, LOGGED_VALUES)
 VALIDATION_STATE = (
     Attribute(_EVALUATION, "_has_run"),
     Attribute(_EVALUATION, "_seen_batches_per_dataloader", since=(2, 1)),
@@ -180,7 +181,14 @@ COMM_STATE = Attribute(_DDP, "_ddp_comm_state")
 WRAPPED_OPTIMIZERS = Attribute(_DDP, "_lightning_optimizers")
 FIRST_BROADCAST = Attribute("torch.nn.parallel.distributed", "_sync_module_states")
 UNSAVED_BUFFERS = Attribute("torch.nn.Module", "_non_persistent_buffers_set")
+VIEWS_BASE = Attribute("torch.Tensor", "_base")
 TENSOR_VERSION = Attribute("torch.Tensor", "_version")
+
+# Numbers that are not finite
+
+FOREACH_NORM = Attribute("torch", "_foreach_norm")
+SCALE = Attribute("torch.cuda.amp.GradScaler", "_scale")
+STEPS_VALUE = Attribute(f"{LOGGED_VALUE.owner}.{LOGGED_VALUE.name}", "_forward_cache")
 
 # Loggers
 

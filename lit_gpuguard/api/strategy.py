@@ -46,6 +46,7 @@ class GuardedDDP(_DDPStrategy):
         notify: Optional[Urls] = None,
         on_incident: Optional[str] = None,
         checks: Optional[bool] = None,
+        on_nan: Optional[str] = None,
         **ddp_options: Any,
     ) -> None:
         self._guard_settings = Settings.resolve(
@@ -59,6 +60,7 @@ class GuardedDDP(_DDPStrategy):
             notify=notify,
             on_incident=on_incident,
             checks=checks,
+            on_nan=on_nan,
         )
         reject_unknown_keys("SafeDDP", ddp_options, valid_options(type(self)))
         self._is_guarded = not is_disabled()
@@ -95,7 +97,8 @@ class SafeDDPLogic(GuardedDDP):
         rescue: keep a copy of the training state in memory, and write it as a checkpoint however the job ends.
         notify: one or more Apprise URLs, which get a message about each incident.
         on_incident: a shell command, which gets ``report.json`` on its standard input.
-        checks: ``False`` turns off the warnings of mixed metrics, replicas that differ, and a slow rank.
+        checks: ``False`` turns off the warnings of faults that hang nothing, such as a NaN or growing memory.
+        on_nan: ``"warn"``, or ``"stop"`` to raise before a NaN reaches the weights, and name its line.
         ddp_options: any option of ``DDPStrategy`` or ``DistributedDataParallel``. ``timeout`` is any duration.
 
     Raises:
@@ -114,6 +117,9 @@ class SafeDDPLogic(GuardedDDP):
         super().__init_subclass__(**options)
         # Looked up once: on cold caches, super() costs more than the rest of the guard's step.
         cls._inherited_batch_start = getattr(super(), "on_train_batch_start", None)
+        inherited = getattr(super(), "post_backward", None)
+        is_stock = getattr(inherited, "__qualname__", "") == "Strategy.post_backward"  # which does nothing
+        cls._inherited_post_backward = None if is_stock else inherited
 
     def _configure_launcher(self) -> None:
         upstream.CONFIGURE_LAUNCHER.of(super())()
@@ -132,6 +138,11 @@ class SafeDDPLogic(GuardedDDP):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._progress.train_batch(batch_idx)
         self._inherited_batch_start(batch, batch_idx)
+
+    def post_backward(self, closure_loss: Any) -> None:
+        self._progress.keep_loss(closure_loss)
+        if self._inherited_post_backward is not None:
+            self._inherited_post_backward(closure_loss)
 
     def on_validation_start(self) -> None:
         self._progress.evaluation_start("validation")

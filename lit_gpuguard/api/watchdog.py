@@ -28,7 +28,8 @@ class HangWatchdogLogic:
         rescue: keep a copy of the training state in memory, and write it as a checkpoint however the job ends.
         notify: one or more Apprise URLs, which get a message about each incident.
         on_incident: a shell command, which gets ``report.json`` on its standard input.
-        checks: ``False`` turns off the warnings of mixed metrics, replicas that differ, and a slow rank.
+        checks: ``False`` turns off the warnings of faults that hang nothing, such as a NaN or growing memory.
+        on_nan: ``"warn"``, or ``"stop"`` to raise before a NaN reaches the weights, and name its line.
 
     Example::
 
@@ -48,6 +49,7 @@ class HangWatchdogLogic:
         notify: Optional[Urls] = None,
         on_incident: Optional[str] = None,
         checks: Optional[bool] = None,
+        on_nan: Optional[str] = None,
         **unknown: object,
     ) -> None:
         if misplaced := [name for name in unknown if name in NAMES]:
@@ -62,6 +64,7 @@ class HangWatchdogLogic:
             notify=notify,
             on_incident=on_incident,
             checks=checks,
+            on_nan=on_nan,
         )
         self._is_guarded = not is_disabled()
         self._progress = Progress()
@@ -101,6 +104,9 @@ class HangWatchdogLogic:
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._progress.train_batch(batch_idx)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        self._progress.keep_loss(loss.detach())
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._progress.evaluation_start("validation")

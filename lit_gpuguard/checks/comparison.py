@@ -5,10 +5,18 @@ A check gives at most one warning for a job, and never ends anything.
 
 from __future__ import annotations
 
+from typing import Protocol
+
 from lit_gpuguard.checks.measurements import Measurements, SilentFault
+from lit_gpuguard.checks.memory_faults import MemoryGrowth, PeersGpu
 from lit_gpuguard.checks.mixed_metrics import MixedMetrics
 from lit_gpuguard.checks.replicas import Replicas
 from lit_gpuguard.checks.slow_rank import SlowRank
+from lit_gpuguard.checks.spoilt_run import SpoiltRun
+
+
+class Check(Protocol):
+    def add(self, measurements: Measurements) -> SilentFault | None: ...
 
 
 class Checks:
@@ -16,7 +24,14 @@ class Checks:
 
     def __init__(self) -> None:
         self.slow_rank = SlowRank()
-        self._checks: list[MixedMetrics | Replicas | SlowRank] = [MixedMetrics(), Replicas(), self.slow_rank]
+        self._checks: list[Check] = [
+            SpoiltRun(),
+            MixedMetrics(),
+            Replicas(),
+            self.slow_rank,
+            MemoryGrowth(),
+            PeersGpu(),
+        ]
         self._reported: set[str] = set()
 
     def add(self, measurements: Measurements) -> list[SilentFault]:

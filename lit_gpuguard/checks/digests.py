@@ -1,43 +1,51 @@
-"""Checksums of a DDP model's parameters. On a GPU they are read later, so that the host never waits for them."""
+"""Checksums of a DDP model's parameters."""
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from lit_gpuguard import upstream
-from lit_gpuguard.checks.measurements import Digest
+from lit_gpuguard.checks.loop import CheckedLoop
+from lit_gpuguard.checks.measurements import AFTER_TRAINING, Digest
 from lit_gpuguard.checks.model_state import as_ddp, name_parameters
+from lit_gpuguard.checks.readings import Readings
+from lit_gpuguard.rank import cuda
+from lit_gpuguard.rank.call import Task
+from lit_gpuguard.system.boundary import contained
 
 _LONGEST_GAP = 4096
 
 
-class _Unread(NamedTuple):
-    digest: Digest
-    """With each parameter's shape in place of its value."""
-    sums: list[tuple[list[str], Any]]
-    """For each device and width, the parameters' names and a tensor of their sums."""
-    events: list[Any]
+class DigestTask(Task):
+    """Takes one before the first batch, after 1, 2, 4, 8 batches and so on, and then at even distances."""
 
-
-class Digests:
-    def __init__(self) -> None:
+    def __init__(self, loop: CheckedLoop, readings: Readings) -> None:
         self.done: deque[Digest] = deque(maxlen=64)
-        self._unread: deque[_Unread] = deque()
-        self._wrapper = 0
+        self._loop, self._readings = loop, readings
+        self._first_batch = self._point = self._wrapper = 0
         self._frozen: set[int] = set()
 
-    @staticmethod
-    def next_point(point: int) -> int:
-        """After 1, 2, 4, 8 steps and so on, and then at even distances."""
-        return point + min(max(point, 1), _LONGEST_GAP)
+    def start(self, batch: int) -> None:
+        self.due = self._first_batch = batch
 
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._unread)
+    @contained
+    def before_batch(self, batch: int) -> None:
+        self.due = math.inf  # in case this fails
+        if not cuda.is_capturing():  # the sums would become a part of the user's graph
+            self._take(self._point)
+        self._point += min(max(self._point, 1), _LONGEST_GAP)
+        self.due = self._first_batch + self._point
 
-    def take(self, model: Any, optimizers: list[Any], point: int, step: int) -> None:
+    @contained
+    def after_training(self) -> None:
+        self._take(AFTER_TRAINING)
+
+    def _take(self, point: int) -> None:
+        model, optimizers = self._loop.replica()
         ddp = as_ddp(model)
         if ddp is None or _differs_on_purpose(ddp, optimizers):
             return
@@ -50,39 +58,27 @@ class Digests:
         parameters = {name: p for name, p in parameters.items() if _is_plain(p)}
         shapes = {name: str(list(parameter.shape)) for name, parameter in parameters.items()}
         unsynced = [name for name, parameter in parameters.items() if id(parameter) not in synced]
-        self._unread.append(_Unread(Digest(point, step, shapes, unsynced), *_start_sums(parameters)))
-        self.collect()
+        keep = functools.partial(self._keep, Digest(point, self._loop.step, shapes, unsynced))
+        self._readings.start(list(map(_add_up_bits, parameters.values())), keep)
+        self._readings.collect()
 
-    def collect(self) -> None:
-        while self._unread and all(event.query() for event in self._unread[0].events):
-            digest, sums, _ = self._unread.popleft()
-            for names, totals in sums:
-                for name, total in zip(names, totals.tolist()):
-                    digest.values[name] += f" {total}"
-            self.done.append(digest)
+    def _keep(self, digest: Digest, totals: list[int]) -> None:
+        values = {name: f"{shape} {total}" for (name, shape), total in zip(digest.values.items(), totals)}
+        self.done.append(digest._replace(values=values))
 
 
-def _start_sums(parameters: dict[str, Any]) -> tuple[list[tuple[list[str], Any]], list[Any]]:
-    """Add up each parameter's bits as integers. That is exact in any order, and needs no memory."""
+def _add_up_bits(parameter: Any) -> Any:
+    """A sum of integers is exact in any order, and needs no memory."""
     torch = sys.modules["torch"]
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    groups: dict[tuple[Any, Any], dict[str, Any]] = {}
-    for name, parameter in parameters.items():
-        if integer := integers.get(parameter.element_size()):
-            total = parameter.detach().view(integer).sum(dtype=integer)
-            groups.setdefault((parameter.device, integer), {})[name] = total
-    sums, events = [], []
-    for (device, _), totals in groups.items():
-        sums.append((list(totals), torch.stack(list(totals.values())).to("cpu", non_blocking=True)))
-        if device.type == "cuda":
-            events.append(torch.cuda.current_stream(device).record_event())
-    return sums, events
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[parameter.element_size()]
+    return parameter.detach().view(integer).sum(dtype=integer)
 
 
 def _is_plain(parameter: Any) -> bool:
     """Not sharded, quantised, sparse or lazy."""
     torch = sys.modules["torch"]
     is_dense = type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
+    is_dense = is_dense and parameter.element_size() <= 8
     return is_dense and not parameter.is_quantized and parameter.device.type in ("cpu", "cuda")
 
 

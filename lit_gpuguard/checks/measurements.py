@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic, NamedTuple, Optional, TypeVar
 
-from lit_gpuguard.diagnosis.evidence import Frame
+from lit_gpuguard.diagnosis.evidence import Frame, MemoryUse
+from lit_gpuguard.diagnosis.verdict import Cause
 
 T = TypeVar("T")
 
@@ -48,6 +49,22 @@ class Glance(NamedTuple):
     place: Place
 
 
+class Spoilt(NamedTuple):
+    """A rank's account of how NaN has spoilt its training."""
+
+    loss_step: Optional[int]
+    """Since when the loss has not been finite."""
+    is_loss_infinite: bool
+    terms: list[str]
+    """The logged values that were not finite in that step."""
+    parameters: list[str]
+    """Those that are mostly NaN. With none, the weights stand still."""
+    finite_at: Optional[int]
+    """The last step that is known to have begun with finite weights, or with weights that had moved."""
+    bad_at: Optional[int]
+    """The first that is known to have begun with NaN in them."""
+
+
 @dataclass
 class Measurements:
     """What one rank has measured since its last message."""
@@ -55,17 +72,24 @@ class Measurements:
     rank: int
     world_size: int
     call: int
-    """Counts the process's calls with several ranks."""
+    """Counts the process's calls with this number of ranks."""
     reductions: list[Reduction] = field(default_factory=list)
     lines: dict[str, Frame] = field(default_factory=dict)
     """Where each key of ``reductions`` is logged."""
     digests: list[Digest] = field(default_factory=list)
     glances: list[Glance] = field(default_factory=list)
-    uses_gpu: bool = False
+    spoilt: Optional[Spoilt] = None
+    memory: Optional[MemoryUse] = None
+    gpu: Optional[str] = None
+    """As ``cuda.name_gpu`` gives it."""
     gpu_utilisation: Optional[int] = None
     throttle_reasons: list[str] = field(default_factory=list)
-    """The sentinel adds these two, from NVML."""
+    """The sentinel adds these two from NVML, and ``gpu``."""
     is_last: bool = False
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.reductions or self.digests or self.glances or self.spoilt or self.memory)
 
 
 class SilentFault(NamedTuple):
@@ -73,6 +97,9 @@ class SilentFault(NamedTuple):
     summary: str
     details: list[str]
     advice: str
+    alert_cause: Optional[Cause] = None
+    """Given where the run is being lost, so that the user must hear of it at once."""
+    ranks: tuple[int, ...] = ()
 
 
 class Gathering(Generic[T]):

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
-from typing import Any, TypeVar
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
-from lit_gpuguard.checks.digests import Digests
+from lit_gpuguard.checks.digests import DigestTask
 from lit_gpuguard.checks.glances import Glances
+from lit_gpuguard.checks.loop import CheckedLoop
 from lit_gpuguard.checks.measurements import Measurements, Reduction
+from lit_gpuguard.checks.memory import MemoryWatch
+from lit_gpuguard.checks.readings import Readings
 from lit_gpuguard.diagnosis.evidence import Frame
+from lit_gpuguard.non_finite.watch import FiniteWatch
+from lit_gpuguard.system.boundary import contained
 
 T = TypeVar("T")
 _MOST_UNSENT_REDUCTIONS = 20_000
-_calls = itertools.count(1)
+_calls: dict[int, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+"""By the number of ranks, since one rank may also train alone between two calls of the whole job."""
 
 
 class Measurer:
-    """The training thread adds to the queues, and the reporter thread empties them."""
+    """The training thread runs the tasks and adds to the queues, and the reporter thread empties them."""
 
-    def __init__(self, rank: int, world_size: int, device: Any) -> None:
-        self.digests, self.glances = Digests(), Glances()
-        self._uses_gpu = device.type == "cuda"
-        self._sender = (rank, world_size, next(_calls))
+    def __init__(self, loop: CheckedLoop, rank: int, world_size: int, local_ranks: Sequence[int] | None) -> None:
+        self._readings = Readings()
+        self.digests = DigestTask(loop, self._readings)
+        self.finite = FiniteWatch(loop, self._readings)
+        self.memory = MemoryWatch(loop, len(local_ranks or (rank,)))
+        self.glances = Glances() if world_size > 1 else None
+        self._sender = (rank, world_size, next(_calls[world_size]))
         self._reductions: deque[Reduction] = deque(maxlen=_MOST_UNSENT_REDUCTIONS)
         self._numbers = itertools.count()
         self._lines: dict[str, Frame] = {}
@@ -32,11 +42,19 @@ class Measurer:
             self._lines[key] = line
         self._reductions.append(Reduction(next(self._numbers), key, step))
 
+    @contained
+    def finish(self) -> None:
+        """Call it on the training thread, once a call has ended well."""
+        self.finite.finish()
+        self._readings.collect()
+
     def take(self) -> Measurements:
         reductions = _drain(self._reductions)
         lines = {key: self._lines[key] for key in {reduction.key for reduction in reductions} if key in self._lines}
-        digests, glances = _drain(self.digests.done), _drain(self.glances.done)
-        return Measurements(*self._sender, reductions, lines, digests, glances, self._uses_gpu)
+        news = Measurements(*self._sender, reductions, lines, _drain(self.digests.done), spoilt=self.finite.spoilt)
+        news.glances = _drain(self.glances.done) if self.glances else []
+        news.memory, self.memory.latest = self.memory.latest, None
+        return news
 
 
 def _drain(queue: deque[T]) -> list[T]:

@@ -70,14 +70,14 @@ class SlowRank:
         return {rank: mean(own) for rank, own in shares.items() if own}
 
     def add(self, measurements: Measurements) -> SilentFault | None:
-        if measurements.call < self._call:
+        if measurements.call < self._call or measurements.world_size == 1:
             return None
         if measurements.call > self._call:
             self._call, self._finished = measurements.call, set()
             self._paces.clear()
         pace = self._paces[measurements.rank]
         pace.glances += measurements.glances
-        pace.uses_gpu = measurements.uses_gpu
+        pace.uses_gpu = measurements.gpu is not None
         if measurements.gpu_utilisation is not None and not measurements.is_last:
             pace.utilisation.append(measurements.gpu_utilisation)
             pace.throttle_reasons.append(measurements.throttle_reasons)

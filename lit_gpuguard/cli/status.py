@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lit_gpuguard.cli import add_json_option
-from lit_gpuguard.diagnosis.words import count, duration, ranks_do
+from lit_gpuguard.diagnosis.evidence import MemoryUse
+from lit_gpuguard.diagnosis.words import count, duration, ranks_do, size
 from lit_gpuguard.errors import InputError
 from lit_gpuguard.link import channel, messages
 from lit_gpuguard.report import schema, text
@@ -59,11 +60,21 @@ def _is_meant(job: dict[str, Any], name: str) -> bool:
 
 def _render(job: dict[str, Any], with_stacks: bool, folds: bool) -> str:
     ranks = [schema.read_rank(rank) for rank in job["ranks"]]
-    table = [["rank", "pid", "hook", "step", "no progress for", "state", "waits", "GPU"]]
+    table = [["rank", "pid", "hook", "step", "no progress for", "state", "waits", "host memory", "GPU memory", "GPU"]]
     for rank, listed in zip(ranks, job["ranks"]):
         load = f", {rank.gpu['utilisation']}% busy" if rank.gpu.get("utilisation") is not None else ""
         waits = f"{listed['waiting_share']:.0%}" if listed.get("waiting_share") is not None else None
-        cells = (rank.rank, rank.pid, rank.hook, rank.step, duration(rank.since_progress_s), listed["state"], waits)
+        cells: tuple[object, ...] = (
+            rank.rank,
+            rank.pid,
+            rank.hook,
+            rank.step,
+            duration(rank.since_progress_s),
+            listed["state"],
+            waits,
+        )
+        use = rank.memory or MemoryUse()
+        cells += (size(use.host) if use.host else None, size(use.gpu_reserved) if use.gpu_reserved else None)
         table.append([*("-" if cell is None else str(cell) for cell in cells), f"{rank.device or '-'}{load}"])
     widths = [max(map(len, column)) for column in zip(*table)]
     lines = [f"Job in {job['folder']}, {count(len(ranks), 'rank')}"]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from lit_gpuguard.diagnosis import stacks
+from lit_gpuguard.diagnosis import memory, stacks
 from lit_gpuguard.diagnosis.departures import INTERRUPTS, raised
 from lit_gpuguard.diagnosis.differences import UPDATE_EVERYWHERE, describe_unused_metrics, describe_unused_parameters
 from lit_gpuguard.diagnosis.divergence import RankSubset, explain_sides
 from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Evidence, Exit, Failure, FailureKind, Rank
+from lit_gpuguard.diagnosis.non_finite import explain_origins
 from lit_gpuguard.diagnosis.signatures import CRASHES, recognise
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.words import UNNAMED, ranks_do
@@ -24,6 +25,8 @@ def explain_exception(ranks: list[Rank], peers: Sequence[Rank] = ()) -> Verdict:
     failures = {rank.rank: failure for rank in ranks if (failure := raised(rank))}
     first_rank = max((rank for rank in ranks if rank.rank in failures), key=lambda rank: failures[rank.rank].age_s)
     first = failures[first_rank.rank]
+    if first.origins:  # a rank that has stopped later may have heard more of its peers
+        return explain_origins(max((failure.origins for failure in failures.values()), key=len))
     location = stacks.user_frame(first.frames)
     culprits = [n for n, f in failures.items() if (f.type, stacks.user_frame(f.frames)) == (first.type, location)]
     crashed = [(child, child.failure) for child in first_rank.children if child.failure]
@@ -44,7 +47,8 @@ def explain_exception(ranks: list[Rank], peers: Sequence[Rank] = ()) -> Verdict:
         details, advice = [*details, empty[1]], UPDATE_EVERYWHERE
     summary = f"{ranks_do(culprits, 'raised')} {_headline(first)}"
     is_transient = known is not None and known.is_transient
-    return Verdict(cause, _named(culprits), summary, [advice], location, details, is_transient=is_transient)
+    verdict = Verdict(cause, _named(culprits), summary, [advice], location, details, is_transient=is_transient)
+    return memory.explain_shortage(verdict, first_rank, first) if known and known.is_lack_of_memory else verdict
 
 
 def explain_kill(ranks: list[Rank]) -> Verdict:
@@ -57,9 +61,9 @@ def explain_kill(ranks: list[Rank]) -> Verdict:
     location = stacks.user_frame(first_rank.stack) if first.signal in CRASHES.values() else None
     if location and (known := recognise(first_rank.stack[0].code)):
         advice = known.advice
-    return Verdict(
-        Cause.RANK_KILLED, _named(culprits), f"{ranks_do(culprits, 'was', 'were')} {summary}.", [advice], location
-    )
+    summary = f"{ranks_do(culprits, 'was', 'were')} {summary}."
+    verdict = Verdict(Cause.RANK_KILLED, _named(culprits), summary, [advice], location)
+    return memory.explain_host_shortage(verdict, first_rank) if first.out_of_memory else verdict
 
 
 def explain_kill_of_only_task(rank: Rank) -> Verdict:

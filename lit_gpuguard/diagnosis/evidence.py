@@ -77,6 +77,26 @@ class FailureKind(str, Enum):
     """The exception that Ctrl-C or SIGTERM turns into."""
 
 
+class Origin(NamedTuple):
+    """Where a rank's step first had a NaN or an infinity. With no ``operation`` and no ``source``, it found none."""
+
+    rank: int = 0
+    step: int = 0
+    operation: str = ""
+    source: str = ""
+    """The user's name for a tensor that brought it into the step."""
+    is_weight: bool = False
+    is_nan: bool = True
+    is_gradient: bool = False
+    frames: Stack = ()
+    problem: str = ""
+    """Why the step could not be traced to its end."""
+    parameters: tuple[str, ...] = ()
+    """Those whose gradient it has reached."""
+    outcome: str = ""
+    """What has become of the weights."""
+
+
 class Failure(NamedTuple):
     """An exception that left a Trainer call or a process. ``failures.describe`` makes one."""
 
@@ -93,6 +113,8 @@ class Failure(NamedTuple):
     hook: Optional[str] = None
     step: Optional[int] = None
     """Where the training stood then. The rank may have gone on to another call since."""
+    origins: tuple[Origin, ...] = ()
+    """Of a ``NonFiniteError``, what each rank has found."""
 
     @property
     def is_exit(self) -> bool:
@@ -174,6 +196,51 @@ class GpuLoad(str, Enum):
     BUSY = "busy"
     """A kernel runs and moves no memory, as NCCL's does while it waits."""
     COMPUTING = "computing"
+
+
+class Holder(NamedTuple):
+    """One of the user's objects that takes ever more memory."""
+
+    path: str
+    items: int
+    keeps_graph: bool = False
+    is_parameter: bool = False
+
+
+class Growth(NamedTuple):
+    on_gpu: bool
+    bytes_per_step: int
+    total: int
+    since_step: int
+    holder: Optional[Holder] = None
+    full_at: Optional[int] = None
+    """The step at which the memory will be full."""
+
+
+class MemoryUse(NamedTuple):
+    """A rank's memory in bytes, as it last told."""
+
+    host: int = 0
+    gpu: int = 0
+    """What its tensors hold."""
+    gpu_peak: int = 0
+    gpu_reserved: int = 0
+    """What torch's allocator holds for them."""
+    gpu_capacity: int = 0
+    """What it could have. This and ``batch_size`` are read only once the memory has run out."""
+    batch_size: Optional[int] = None
+    growth: Optional[Growth] = None
+    other_gpus: Optional[dict[str, int]] = None
+    """The most that it has held on each GPU that is not its own."""
+
+
+class GpuUser(NamedTuple):
+    """Another process on a rank's GPU."""
+
+    name: str
+    taken: int
+    rank: Optional[int] = None
+    """Its number, if it is a rank of the same job."""
 
 
 class LockWait(NamedTuple):
@@ -284,6 +351,8 @@ class Rank(Process):
     """``None`` where NVML does not tell, or the load may be another program's."""
     device: Optional[str] = None
     gpu: dict[str, object] = field(default_factory=dict)
+    gpu_users: list[GpuUser] = field(default_factory=list)
+    memory: Optional[MemoryUse] = None
     environment: dict[str, str] = field(default_factory=dict)
     nccl_warnings: list[str] = field(default_factory=list)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from lit_gpuguard.diagnosis.memory import GPU_IS_FULL, HOST_IS_FULL
 from lit_gpuguard.diagnosis.verdict import Cause
 
 
@@ -18,6 +19,7 @@ class Signature(NamedTuple):
     """It often follows from another failure, so any other error is the better lead."""
     is_transient: bool = False
     """It comes from the machine, so ``--restarts`` starts the job again."""
+    is_lack_of_memory: bool = False
 
 
 LOCK_ADVICE = (
@@ -248,11 +250,11 @@ SIGNATURES = (
         "If a collective delivered it, the ranks are out of step.",
     ),
     Signature(
-        r"(CUDA|HIP)( error:)? out of memory|OutOfMemoryError|Cuda failure.*out of memory|Failed to CUDA c?alloc"
-        r"|CU(BLAS|DNN)_STATUS_ALLOC_FAILED",
+        GPU_IS_FULL.pattern,
         "Use less GPU memory: lower the batch size or resolution. "
         "Check with `gpuguard doctor` that no other process uses the GPU.",
         explains="NCCL",
+        is_lack_of_memory=True,
     ),
     Signature(
         r"DataLoader worker \(pid.*is killed by signal: Killed",
@@ -268,7 +270,7 @@ SIGNATURES = (
         explains="actor died",
         is_symptom=True,
     ),
-    Signature(r"\bMemoryError|can't allocate memory|Errno 12\] Cannot allocate|std::bad_alloc", HOST_MEMORY_ADVICE),
+    Signature(HOST_IS_FULL.pattern, HOST_MEMORY_ADVICE, is_lack_of_memory=True),
     Signature(
         r"DataLoader worker \(pid.*(is killed by signal|exited unexpectedly)|Pin memory thread exited unexpectedly",
         "A loader worker died. Run with num_workers=0 to see why; 'Killed' usually means too little host memory.",

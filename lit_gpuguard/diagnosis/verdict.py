@@ -21,6 +21,7 @@ class Cause(str, Enum):
     NODE_UNREACHABLE = "node_unreachable"
     JIT_LOCK = "jit_lock"
     JIT_BUILD_FAILED = "jit_build_failed"
+    NON_FINITE = "non_finite"
     UNKNOWN = "unknown"
 
 

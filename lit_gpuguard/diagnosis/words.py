@@ -43,6 +43,14 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def size(number: float) -> str:
+    """A number of bytes, in the units that torch and nvidia-smi use."""
+    for unit, step in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if number >= step:
+            return f"{number / step:.{1 if number < 100 * step else 0}f} {unit}"
+    return f"{number:.0f} bytes"
+
+
 def count(number: int, singular: str, plural: str | None = None) -> str:
     return f"{number} {singular if number == 1 else plural or singular + 's'}"
 

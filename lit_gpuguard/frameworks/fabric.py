@@ -11,17 +11,16 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from lit_gpuguard import upstream
-from lit_gpuguard.checks.measurer import Measurer
-from lit_gpuguard.checks.tasks import DigestTask
 from lit_gpuguard.frameworks.jobs import greet, patch_child_observer
 from lit_gpuguard.frameworks.launch import Launch
+from lit_gpuguard.frameworks.own_loop import CheckedOwnLoop
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import collectives, groups, jobs, subprocesses
 from lit_gpuguard.rank.call import GuardedCall
 from lit_gpuguard.rank.outputs import find_instances
 from lit_gpuguard.rank.session import session
-from lit_gpuguard.rank.training import OwnLoop, find_is_compiling
+from lit_gpuguard.rank.training import find_is_compiling
 from lit_gpuguard.system import boundary
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.terminal import say_once
@@ -29,36 +28,30 @@ from lit_gpuguard.system.terminal import say_once
 _is_compiling = find_is_compiling()
 
 
-class FabricLoop(OwnLoop):
-    """The checks go by the optimizers that Fabric has set up. Another one may be stepped on one rank alone."""
+class FabricLoop(CheckedOwnLoop):
+    """The digests go by the optimizers that Fabric has set up. Another one may be stepped on one rank alone."""
 
     makes_group = True
 
-    def __init__(self, strategy: Any) -> None:
-        super().__init__()
+    def __init__(self, strategy: Any, spec: JobSpec) -> None:
+        super().__init__(spec, strategy.global_rank)
         self.strategy = strategy
-        self._measurer: Measurer | None = None
         self._model: Callable[[], Any] = lambda: None
-        self._optimizers: list[Any] = []
+        self._stepping: list[Any] = []
         self._shared_steps = 0
         self._call = GuardedCall()
-        if strategy.world_size > 1 and strategy._guard_settings.checks:
-            self._measurer = Measurer(strategy.global_rank, strategy.world_size, strategy.root_device)
-            self._call.tasks = [DigestTask(self, self._measurer.digests)]
+        if strategy.world_size > 1 and self.measurer is not None:
+            self._call.tasks = [self.measurer.digests]
         self._call.start(0)
 
     def replica(self) -> tuple[Any, list[Any]]:
-        return self._model(), self._optimizers
+        return self._model(), self._stepping
 
     def list_loggers(self) -> list[Any]:
         """A strategy does not know its ``Fabric``."""
         kinds = [sys.modules[name].Fabric for name in ("lightning.fabric", "lightning_fabric") if name in sys.modules]
         own = [fabric for fabric in find_instances(*kinds) if fabric.strategy is self.strategy]
         return [logger for fabric in own for logger in fabric.loggers]
-
-    @property
-    def measurer(self) -> Measurer | None:
-        return self._measurer
 
     @contained
     def note_model(self, ddp: Any) -> None:
@@ -69,10 +62,10 @@ class FabricLoop(OwnLoop):
     def before_optimizer_step(self, optimizer: Any) -> None:
         """For the tasks, each of these steps is a batch."""
         if self._shared_steps >= self._call.due:
-            self._optimizers = [optimizer]
+            self._stepping = [optimizer]
             self._call.before_batch(self._shared_steps)
             self._call.after_batch()
-            self._optimizers = []
+            self._stepping = []
         self._shared_steps += 1
 
 
@@ -124,6 +117,6 @@ def _begin(strategy: Any, job_id: JobId, spec: JobSpec) -> None:
     if strategy.global_rank == 0 and spec.settings.rescue:
         say_once("rescue is off: only a Trainer knows what the training state is. Save it with fabric.save.")
     spec = spec._replace(under_fabric=True)
-    session.begin_call(job_id, spec, strategy.global_rank, bool(groups.names()), FabricLoop(strategy))
+    session.begin_call(job_id, spec, strategy.global_rank, bool(groups.names()), FabricLoop(strategy, spec))
     subprocesses.follow_children()
     patch_child_observer(type(strategy.launcher).__module__.partition(".strategies")[0])

@@ -16,13 +16,13 @@ from lit_gpuguard.api.namespaces import HangWatchdog, SafeDDP
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.errors import PresetError
 from lit_gpuguard.frameworks.jobs import greet
+from lit_gpuguard.frameworks.own_loop import CheckedOwnLoop
 from lit_gpuguard.gpu import auto, presets
 from lit_gpuguard.jit import guard
 from lit_gpuguard.launchers import torchrun
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.rank import collectives, frames, jobs, subprocesses
 from lit_gpuguard.rank.session import session
-from lit_gpuguard.rank.training import OwnLoop
 from lit_gpuguard.recovery import launch_time
 from lit_gpuguard.settings import Settings, is_disabled
 from lit_gpuguard.system import log
@@ -128,7 +128,7 @@ def _begin(given: dict[str, Any]) -> tuple[JobSpec, int]:
     spec = jobs.make_spec(settings, world_size, _local_ranks(rank), address)
     default_backend = "nccl" if sys.modules["torch.distributed"].is_nccl_available() else "gloo"
     spec = jobs.with_group(spec, str(given.get("backend") or default_backend), given.get("timeout"))
-    session.begin_call(jobs.shared_job(spec, url.path), spec, rank, joined=False, training=OwnLoop())
+    session.begin_call(jobs.shared_job(spec, url.path), spec, rank, joined=False, training=CheckedOwnLoop(spec, rank))
     subprocesses.watch_this_child()
     if not stacks.inside_trainer(frames.stack_of(sys._getframe())):  # its watchdog knows the Trainer's own folder
         greet(rank, spec)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pwd
 import sys
 import time
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from lit_gpuguard.gpu import claim_locks, heirs, nvml, visibility
 from lit_gpuguard.gpu.claim_locks import LockFolder
 from lit_gpuguard.gpu.nvml import Gpu, Link
 from lit_gpuguard.settings import CLAIM_VARIABLE
-from lit_gpuguard.system import cuda_driver, log, procfs
+from lit_gpuguard.system import cuda_driver, procfs
 from lit_gpuguard.system.terminal import say, say_once
 
 _POLL_EVERY_S = 0.25
@@ -108,7 +107,7 @@ def _try_to_take(folder: LockFolder, gpu: Gpu) -> int | str:
     except OSError as error:
         return f"its lock file in {claim_locks.FOLDER} cannot be used ({error.strerror})"
     if fd is None:
-        return f"claimed by {_describe(folder.holder(gpu.uuid))}"
+        return f"claimed by {procfs.describe(folder.holder(gpu.uuid))}"
     if gpu.users:
         obstacle = f"in use by {', '.join(map(str, gpu.users))}"
     elif gpu.has_hidden_user:
@@ -119,15 +118,6 @@ def _try_to_take(folder: LockFolder, gpu: Gpu) -> int | str:
         return fd
     os.close(fd)
     return obstacle
-
-
-def _describe(pid: int | None) -> str:
-    try:
-        user = pwd.getpwuid(os.stat(f"/proc/{pid}").st_uid).pw_name
-    except (OSError, KeyError) as error:
-        log.ignored(error)
-        return f"process {pid}" if pid else "a process that cannot be seen from here"
-    return f"process {pid} of {user} ({procfs.short_command(pid or 0)})"
 
 
 def _visible_gpus(count: int) -> list[Gpu]:

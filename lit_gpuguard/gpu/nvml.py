@@ -147,11 +147,11 @@ def read_load(name: str | None, pids: Container[int]) -> GpuLoad | None:
     return GpuLoad.COMPUTING if gpu.memory_utilisation else GpuLoad.BUSY
 
 
-def list_users(name: str | None) -> list[int]:
-    """The pids of the processes on a GPU, as far as the driver tells."""
+def list_users(name: str | None) -> list[User]:
+    """The processes on a GPU, as far as the driver tells."""
     with log.ignoring(Unavailable):
         gpu = _find(name)
-        return [user.pid for user in gpu.users or ()] if gpu else []
+        return (gpu.users if gpu else None) or []
     return []
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Optional
 
 from lit_gpuguard.checks.measurements import Measurements as Measurements
-from lit_gpuguard.diagnosis.evidence import Failure, Group, Pause, Thread
+from lit_gpuguard.diagnosis.evidence import Failure, Group, MemoryUse, Pause, Thread
 from lit_gpuguard.diagnosis.evidence import History as History
 from lit_gpuguard.diagnosis.verdict import Attempt, Outcome, RestartDecision, Verdict
 from lit_gpuguard.errors import ENDED_STATUS as ENDED_STATUS
@@ -90,6 +90,8 @@ class State:
     resting: bool = False
     """It trains alone and is between calls, so it has no thread that would answer."""
     failure: Optional[Failure] = None
+    memory: Optional[MemoryUse] = None
+    """As it was when the memory ran out."""
     pauses: list[Pause] = field(default_factory=list)
     device: Optional[str] = None
     gpu_uuid: Optional[str] = None

@@ -30,6 +30,18 @@ def identify(device: int) -> str:
     return (visible[device].strip() if device < len(visible) else "") or str(device)
 
 
+def name_gpu(device: int) -> str:
+    """Its number in this process, and what tells it from any other."""
+    return f"{device} {identify(device)}"
+
+
+def list_other_gpus_in_use() -> dict[str, int]:
+    """The most that this process has held on each GPU besides its current one."""
+    others = set(_devices_with_context()) - {current_device()}
+    peaks = {name_gpu(device): _torch().cuda.max_memory_allocated(device) for device in others}
+    return {name: peak for name, peak in peaks.items() if peak}
+
+
 def is_capturing() -> bool:
     """Whether the calling thread records a CUDA graph."""
     return _has_started() and _torch().cuda.is_current_stream_capturing()

@@ -14,6 +14,7 @@ from typing import Any
 
 from lit_gpuguard.diagnosis import failures
 from lit_gpuguard.diagnosis.evidence import Failure, Frame, Stack, Thread
+from lit_gpuguard.errors import NonFiniteError
 from lit_gpuguard.link.messages import Stacks
 from lit_gpuguard.system import log, native_threads, secrets
 from lit_gpuguard.system.files import source_line
@@ -78,7 +79,8 @@ def describe_failure(error: BaseException, call: int, uncaught: bool = False) ->
     callers = walk(raised_through[-1][0].f_back) if raised_through else ()
     frames = _stack([*raised_through, *((frame, frame.f_lineno) for frame in callers)])
     frames = _frames_in_worker(error) + frames
-    return failures.describe(*_name_and_message(error), frames, call, uncaught)
+    failure = failures.describe(*_name_and_message(error), frames, call, uncaught)
+    return failure._replace(origins=error.origins) if isinstance(error, NonFiniteError) else failure
 
 
 def chain_of(error: BaseException | None) -> list[BaseException]:

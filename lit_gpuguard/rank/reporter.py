@@ -228,7 +228,7 @@ class Reporter:
     def _wait_for_message(self) -> bool:
         """Meanwhile, glance at the training thread for the checks."""
         deadline = time.monotonic() + _LOOK_EVERY_S
-        while (measurer := self.inspector.training.measurer) and self._glance_at < deadline:
+        while (measurer := self.inspector.training.measurer) and measurer.glances and self._glance_at < deadline:
             if self._channel.has_data(max(0.0, self._glance_at - time.monotonic()), self._wake_reader):
                 return True
             gap_s = measurer.glances.take(self.inspector.training_thread, self.heartbeat.step)
@@ -246,7 +246,7 @@ class Reporter:
         with self._updating:
             measurer = self.inspector.training.measurer
             news = measurer.take() if measurer and self.link is Link.CONNECTED else None
-            if news is None or not (is_last or news.reductions or news.digests or news.glances):
+            if news is None or not (is_last or news.has_news):
                 return False
             return self._channel.send(dataclasses.replace(news, is_last=is_last))
 

@@ -16,11 +16,13 @@ from enum import Enum
 from typing import Any, Callable
 
 from lit_gpuguard import upstream
+from lit_gpuguard.checks import memory
 from lit_gpuguard.diagnosis.evidence import FailureKind, Pause
+from lit_gpuguard.diagnosis.memory import GPU_IS_FULL, HOST_IS_FULL
 from lit_gpuguard.link import channel, journal
 from lit_gpuguard.link.messages import Checkpoint, JobSpec, State
 from lit_gpuguard.link.ownership import JobId
-from lit_gpuguard.rank import cuda, frames, groups, hidden_steps, jobs, programs
+from lit_gpuguard.rank import cuda, frames, groups, jobs, programs, step_hooks
 from lit_gpuguard.rank.outputs import LastingFilesTask
 from lit_gpuguard.rank.reporter import RECONNECTING, Link, Reporter
 from lit_gpuguard.rank.training import NO_TRAINING, OWN_LOOP, OwnLoop, Training, follow_optimizers
@@ -140,6 +142,7 @@ class Session:
             return
         try:
             if error is None:
+                self._finish_measuring()
                 self.reporter.send_last_measurements()
                 self.reporter.send_final_history(full=False)
                 self.reporter.update(in_trainer_call=False)
@@ -180,6 +183,12 @@ class Session:
         self.note_device()
         hook, step = self.training.position()
         failure = failure._replace(hook=hook, step=step)
+        is_gpu_full = bool(GPU_IS_FULL.search(str(failure)))
+        if is_gpu_full or HOST_IS_FULL.search(str(failure)):
+            measurer = self.training.measurer
+            with log.ignoring(RuntimeError, MemoryError):
+                watch = measurer.memory if measurer else None
+                changes["memory"] = memory.describe_shortage(watch, is_gpu_full, self.training.batch_size)
         # The state goes first: reading the history takes a while, and a launcher may not wait.
         reporter.update(failure=failure, **changes)
         reporter.send_final_history(failure.kind is FailureKind.SECONDARY, failure.frames)
@@ -261,6 +270,7 @@ class Session:
         has_finished_script = self.stage is Stage.IN_CALL and not self.training.is_framework and not has_failed
         in_trainer_call = state.in_trainer_call and not has_finished_script
         if not has_failed:
+            self._finish_measuring()
             reporter.send_last_measurements()
             reporter.send_final_history(full=False)
         reporter.update(leaving=True, in_trainer_call=in_trainer_call)
@@ -320,14 +330,19 @@ class Session:
             training.heartbeat = reporter.heartbeat
             training.after_step.tasks.append(LastingFilesTask(self.note_lasting_files))
             training.after_step.start(0)
-            if "torch.autograd" in sys.modules:
-                hidden_steps.follow(self._find_training)
+        training.follow(self._during_call)
+        if isinstance(training, OwnLoop) or training.nan_stop is not None:
+            step_hooks.follow(self._find_training)
         programs.follow(self._is_on_way_out)
         reporter.unwinder.keep_loggers(has_failed=False)
         self.note_lasting_files()
         reporter.native.forget_signals()  # the script has handled them, since it goes on
         reporter.native.hold_aborts(True)
         reporter.update(trainer_call=reporter.state.trainer_call + 1, in_trainer_call=True, **changes)
+
+    def _finish_measuring(self) -> None:
+        if (measurer := self.training.measurer) is not None and not self.is_ending:
+            measurer.finish()
 
     def _find_training(self) -> Training:
         return self.training

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any, Callable
@@ -12,6 +13,7 @@ from lit_gpuguard.system import boundary
 
 if TYPE_CHECKING:
     from lit_gpuguard.checks.measurer import Measurer
+    from lit_gpuguard.non_finite.stop import NanStop
 
 KEPT_STEPS_WITHOUT_GRADIENTS = 4096
 OWN_LOOP = "the job has a training loop of its own, whose state only its script knows"
@@ -26,6 +28,8 @@ class Training:
     """Whether a ``SafeDDP`` or a Trainer sees to the process group."""
     follows_optimizers = False
     has_stepped = False
+    nan_stop: NanStop | None = None
+    batch_size: object = None
     has_stepped_compiled = False
     """Set by a compiled optimizer step, which repeats the stores that its hooks made while they were traced."""
 
@@ -39,6 +43,16 @@ class Training:
 
     def record(self, stack: Stack) -> TrainingRecord | None:
         return None
+
+    def follow(self, undoing: contextlib.ExitStack) -> None:
+        """The call begins. Whatever is hooked for its length goes onto this stack."""
+
+    def run_backward(self, roots: list[Any], backward: Callable[[], None]) -> None:
+        """Stands in for ``torch.autograd.backward``, once ``step_hooks`` follows the steps."""
+        if self.nan_stop is None:
+            backward()
+        else:
+            self.nan_stop.run_backward(roots, backward)
 
     def list_loggers(self) -> list[Any]:
         """Lightning's loggers of this training."""
@@ -75,6 +89,10 @@ class OwnLoop(Training):
         if not has_gradients(optimizer):
             self._steps_without_gradients.append(self.step)
         self._count_step()
+
+    def run_backward(self, roots: list[Any], backward: Callable[[], None]) -> None:
+        self.note_activity()
+        super().run_backward(roots, backward)
 
     def note_activity(self) -> None:
         """Call it at what a loop still does in Python when its steps run no hook."""

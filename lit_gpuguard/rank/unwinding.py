@@ -134,6 +134,8 @@ class Unwinder:
         self._reporter.inspector.training_thread = threading.get_ident()
         self.close_loggers()
         outputs.flush_files(self._inherited, closes_archives=False)
+        while busy := _list_busy_threads():  # they could not run while the main thread held the GIL
+            busy[0].join(0.05)
         if not self._is_forked and not self._reporter.state.leaving:  # a fork has its parent's handlers
             sys.unraisablehook = lambda failed: log.debug("an exit handler has failed: %r", failed.exc_value)
             atexit._run_exitfuncs()  # Lightning's own fails on any thread but the main one
@@ -181,6 +183,14 @@ class Unwinder:
         is_writing = bool(open_files.list_outputs(os.getpid()).difference(state.lasting_files))
         if may_raise and not (has_new_error or is_writing or state.leaving or self._is_abandoned):
             raise JobEnded
+
+
+def _list_busy_threads() -> list[threading.Thread]:
+    tops = sys._current_frames()
+    threads = [
+        thread for thread in threading.enumerate() if not thread.daemon and thread is not threading.main_thread()
+    ]
+    return [thread for thread in threads if not stacks.is_parked(frames.stack_of(tops.get(thread.ident or 0)))]
 
 
 def _without_lost_peers(hook: Callable[..., Any]) -> Callable[..., None]:

@@ -14,6 +14,7 @@ _IN_THE_PROGRAM = (
     Cause.RANK_EXITED,
     Cause.RANK_EXCEPTION,
     Cause.JIT_BUILD_FAILED,
+    Cause.NON_FINITE,
 )
 """A resumed run repeats the same steps, and would meet these again."""
 

@@ -17,10 +17,15 @@ from lit_gpuguard.diagnosis.evidence import (
     Failure,
     FailureKind,
     Frame,
+    GpuUser,
     Group,
+    Growth,
+    Holder,
     LockWait,
     LoggedKey,
     Loop,
+    MemoryUse,
+    Origin,
     Rank,
     Thread,
     TrainingRecord,
@@ -47,7 +52,7 @@ KEYS: dict[type, dict[str, str]] = {
     Rank: _keys(
         f"rank host hook step {_PROCESS} children joined leaving tearing_down launched_others reachable signal"
         " collectives issued refused_calls loops record pause overdue step_s idle idle_s waiting waiting_s"
-        " spinning_s spins_in_cuda stream_busy gpu_load device gpu environment nccl_warnings",
+        " spinning_s spins_in_cuda stream_busy gpu_load device gpu gpu_users memory environment nccl_warnings",
         call="trainer_call",
         in_call="in_trainer_call",
         silent_s="since_progress_s",
@@ -59,12 +64,17 @@ KEYS: dict[type, dict[str, str]] = {
     Collective: _keys(
         "group seq op finished size_bytes shape peer frames age_s started by_ddp uncertain transfer_seq rank_check"
     ),
-    Failure: _keys("type message frames age_s uncaught kind exit_status hook step", call="trainer_call"),
+    Failure: _keys("type message frames age_s uncaught kind exit_status hook step origins", call="trainer_call"),
     Exit: _keys("status signal out_of_memory age_s"),
     Loop: _keys("stage epoch batches ended stopped cut_at samples"),
     TrainingRecord: _keys("logged last_reduced steps_without_gradients unused_parameters unused_metrics"),
     LoggedKey: _keys("name hook frame is_synced is_deferred reductions monitored_by"),
     KeptWork: _keys("path step steps_lost is_rescue resume problem is_queued"),
+    Origin: _keys("rank step operation source is_weight is_nan is_gradient frames problem parameters outcome"),
+    MemoryUse: _keys("host gpu gpu_peak gpu_reserved gpu_capacity batch_size growth other_gpus"),
+    Growth: _keys("on_gpu bytes_per_step total since_step holder full_at"),
+    Holder: _keys("path items keeps_graph is_parameter"),
+    GpuUser: _keys("name taken rank"),
     LockWait: _keys("path holder_pid holder_command"),
 }
 """For each stored type, its keys and the attribute that each one holds."""

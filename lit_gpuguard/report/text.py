@@ -32,6 +32,7 @@ TITLES = {
     Cause.NODE_UNREACHABLE: "unreachable node",
     Cause.JIT_LOCK: "build lock",
     Cause.JIT_BUILD_FAILED: "failed build",
+    Cause.NON_FINITE: "not finite",
     Cause.UNKNOWN: "cause unknown",
 }
 FIX_LABEL, CAUSE_LABEL, NOTHING_ENDED = "Fix: ", "Cause: ", "Nothing was ended."

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import os
 import socket
 import time
 from pathlib import Path
+from typing import Any
 
 from lit_gpuguard import alerts
-from lit_gpuguard.diagnosis.verdict import RenderedVerdict
+from lit_gpuguard.checks.measurements import SilentFault
+from lit_gpuguard.diagnosis.evidence import Evidence
+from lit_gpuguard.diagnosis.verdict import RenderedVerdict, Verdict
 from lit_gpuguard.launchers import slurm, torchrun
 from lit_gpuguard.report import schema, text
+from lit_gpuguard.report.folder import now
 from lit_gpuguard.report.model import Report
 from lit_gpuguard.report.trimming import trim
 from lit_gpuguard.sentinel.processes import ProcessTable
+from lit_gpuguard.settings import Settings
 from lit_gpuguard.system import procfs
 
 _SENT_WITHIN_S = 4.5
@@ -26,16 +32,27 @@ class Alerter:
         self._started_at = 0.0
 
     def tell(self, report: Report, shown: RenderedVerdict, folder: Path) -> None:
-        spec = self._table.spec
-        assert spec is not None
-        if not (spec.settings.notify or spec.settings.on_incident) or not self._speaks_for_job(report):
-            return
-        title = f"gpuguard: {text.TITLES[report.verdict.cause]} on {socket.gethostname()}, in {self._table.folder}"
-        body = f"{shown.text}  {_say_what_follows(shown)} {shown.saved}"
+        settings = self._table.spec.settings if self._table.spec else Settings()
+        if (settings.notify or settings.on_incident) and self._speaks_for_job(report):
+            body = f"{shown.text}  {_say_what_follows(shown)} {shown.saved}"
+            self._send(text.TITLES[report.verdict.cause], body, schema.write(trim(report)), folder)
+
+    def warn(self, fault: SilentFault, shown: str, folder: Path) -> None:
+        """``on_incident`` gets a report with no ranks, which is marked as a warning."""
+        if fault.alert_cause is not None:
+            verdict = Verdict(
+                fault.alert_cause, list(fault.ranks), fault.summary, [fault.advice], details=fault.details
+            )
+            report = schema.write(Report(verdict, Evidence([]), time=now()))
+            self._send(f"warning: {fault.kind}", shown, report | {"warning": fault.kind}, folder)
+
+    def _send(self, what: str, body: str, report: dict[str, Any], folder: Path) -> None:
+        assert self._table.spec is not None
+        title = f"gpuguard: {what} on {socket.gethostname()}, in {self._table.folder}"
         # A process with the guard's own variables would count as a part of the job.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("_GPUGUARD_")}
-        message = alerts.Message(text.harmless(title), body, schema.dumps(trim(report)))
-        self._senders = alerts.send(spec.settings, message, folder, self._table.folder, environment)
+        message = alerts.Message(text.harmless(title), text.harmless(body), json.dumps(report))
+        self._senders += alerts.send(self._table.spec.settings, message, folder, self._table.folder, environment)
         self._started_at = time.monotonic()
 
     def wait_for_senders(self) -> None:

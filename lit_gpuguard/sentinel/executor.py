@@ -244,7 +244,10 @@ class Executor:
     def _warn(self, fault: SilentFault) -> None:
         if self._own_verdict is None or not self._own_verdict.ends_job:
             warning = text.render_warning(fault, folder.now())
-            print_now(self._shorten(f"\n{warning}  The run goes on. {self._folders.save_warning(warning)}\n"))
+            place, saved = self._folders.save_warning(warning)
+            shown = self._shorten(f"{warning}  The run goes on. {saved}\n")
+            print_now(f"\n{shown}")
+            self._alerter.warn(fault, shown, place)
 
     def _shorten(self, message: str) -> str:
         """Make paths relative to the ranks' working directory."""

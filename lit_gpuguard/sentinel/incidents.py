@@ -44,12 +44,12 @@ class IncidentFolders:
                 call_within(_DISK_WITHIN_S, lambda: shutil.rmtree(oldest))
         return f"Dumps: {place}/"
 
-    def save_warning(self, printed: str) -> str:
+    def save_warning(self, printed: str) -> tuple[Path, str]:
         place = self._report_dir() / f"{folder.new_name()}-warning"
         with log.ignoring(OSError):
             call_within(_DISK_WITHIN_S, lambda: folder.save_warning(printed, place))
-            return f"Saved in {place}/"
-        return "It could not be saved."
+            return place, f"Saved in {place}/"
+        return place, "It could not be saved."
 
     def save_report(self, action: WriteReport, work: KeptWork | None) -> tuple[Report, Path, str]:
         report = Report(action.verdict, _as_at_failure(action.evidence), action.limit, time=folder.now(), work=work)

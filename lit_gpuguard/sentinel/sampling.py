@@ -6,7 +6,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from lit_gpuguard.diagnosis import stacks
-from lit_gpuguard.diagnosis.evidence import Child, Rank, Thread
+from lit_gpuguard.diagnosis.evidence import Child, GpuUser, MemoryUse, Rank, Thread
 from lit_gpuguard.diagnosis.words import name_ranks
 from lit_gpuguard.gpu import nccl_log, nvml
 from lit_gpuguard.link import ownership
@@ -159,6 +159,7 @@ class Sampler:
             children=sample.children,
             refused_calls=state.refused_calls,
             device=state.device,
+            memory=state.memory or process.memory,
         )
         tree = [process, *self._table.subprocesses_of(process)]
         return Reading(
@@ -195,6 +196,9 @@ class Sampler:
             rank, history = reading.rank, reading.history or reading.final_history
             if rank.device:
                 rank.gpu = nvml.describe(self._table.ranks[rank.rank].state.gpu_uuid)
+                rank.gpu_users = self._list_other_users(self._table.ranks[rank.rank])
+            if rank.alive and rank.failure is None:
+                rank.memory = (rank.memory or MemoryUse())._replace(host=procfs.count_resident_bytes(rank.pid))
             if history:
                 history.collectives = [c._replace(rank_check=rank_checks.find(c.frames)) for c in history.collectives]
                 rank.nccl_warnings = nccl_log.read_warnings(history.environment.get("NCCL_DEBUG_FILE"), rank.pid)
@@ -205,6 +209,17 @@ class Sampler:
         if unread:
             notes.append(f"The stacks of {name_ranks(unread)} could not be read; `gpuguard doctor` says why.")
         return notes
+
+    def _list_other_users(self, rank: TrackedProcess) -> list[GpuUser]:
+        """In a container, an old driver gives the host's pids. The rank's own is then missing, and none is of use."""
+        users = nvml.list_users(rank.state.gpu_uuid)
+        if not any(user.pid == rank.pid for user in users):
+            return []
+        ranks = {process.pid: number for number, process in self._table.ranks.items()}
+        others = [user for user in users if user.pid != rank.pid]
+        return [
+            GpuUser(procfs.describe(user.pid), (user.memory_mib or 0) << 20, ranks.get(user.pid)) for user in others
+        ]
 
     def _describe_request(self, process: TrackedProcess) -> ExitRequest:
         # A rank that asks while it is not exiting runs Lightning's observer of the other ranks.

@@ -18,6 +18,8 @@ def run(checks: Checks, table: ProcessTable, cluster: ClusterLink, warn: Callabl
     for rank in table.registered.values():
         taken, rank.measurements = rank.measurements, []
         for measurements in taken:
+            if rank.state.device:
+                measurements.gpu = f"{rank.state.device.partition(':')[2]} {rank.state.gpu_uuid}"
             if measurements.glances and rank.state.device:
                 measurements.gpu_utilisation, measurements.throttle_reasons = nvml.read_pace(rank.state.gpu_uuid, pids)
             waiting += [rank] * measurements.is_last

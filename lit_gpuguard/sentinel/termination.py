@@ -60,7 +60,7 @@ def child_processes(table: ProcessTable, spares_last_s: float = 0.0) -> ChildPro
     departed = {p for p in found if p.session not in sessions or procfs.cgroups(p.pid) not in cgroups}
     departed |= _find_file_transfers(table, found - workers)
     if departed:
-        on_gpus = {pid for rank in ranks if rank.state.device for pid in nvml.list_users(rank.state.gpu_uuid)}
+        on_gpus = {user.pid for rank in ranks if rank.state.device for user in nvml.list_users(rank.state.gpu_uuid)}
         departed = {process for process in departed if process.pid not in on_gpus}
     # W&B's service ends with its rank.
     named = [process for process in departed if (stat := process.stat) and not stat.name.startswith("wandb-")]

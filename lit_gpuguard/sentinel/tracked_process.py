@@ -12,7 +12,7 @@ from typing import Callable, Optional
 
 from lit_gpuguard.diagnosis import failures
 from lit_gpuguard.diagnosis.departures import INTERRUPTS
-from lit_gpuguard.diagnosis.evidence import Child, Exit, Failure, FailureKind, History, LockWait, Thread
+from lit_gpuguard.diagnosis.evidence import Child, Exit, Failure, FailureKind, History, LockWait, MemoryUse, Thread
 from lit_gpuguard.link import messages
 from lit_gpuguard.link.channel import Channel
 from lit_gpuguard.link.heartbeat import Heartbeat
@@ -72,6 +72,7 @@ class TrackedProcess:
         self.final_history: History | None = None
         self.measurements: list[messages.Measurements] = []
         """Those that the checks have not had yet."""
+        self.memory: MemoryUse | None = None
         self.copy_messages: deque[tuple[messages.RescueSlots | messages.WriteCopy, list[int]]] = deque()
         """Each with its descriptors, until the ``WorkKeeper`` takes it."""
         self.checkpoints: deque[messages.Checkpoint] = deque(maxlen=_KEPT_CHECKPOINTS)
@@ -139,6 +140,7 @@ class TrackedProcess:
             self.wants_to_exit = True
         elif isinstance(message, messages.Measurements):
             self.measurements.append(message)
+            self.memory = message.memory or self.memory
         elif isinstance(message, messages.RescueSlots):
             self.copy_messages.append((message, [self._fds.pop(_FIRST_SLOT) for _ in range(2)]))
         elif isinstance(message, messages.WriteCopy):

@@ -17,6 +17,7 @@ SAMPLED_FIELDS = (
     "record",
     "lock",
     "gpu",
+    "gpu_users",
     "environment",
     "nccl_warnings",
 )

@@ -16,7 +16,7 @@ from lit_gpuguard.supervisor.actions import Abandon, Interrupt, Unwind
 from lit_gpuguard.supervisor.observation import Depth, Reading
 from lit_gpuguard.supervisor.state import Exiting, Phase, Step, Turn
 
-_FAILURES = (Cause.RANK_EXCEPTION, Cause.RANK_EXITED, Cause.RANK_KILLED, Cause.JIT_BUILD_FAILED)
+_FAILURES = (Cause.RANK_EXCEPTION, Cause.RANK_EXITED, Cause.RANK_KILLED, Cause.JIT_BUILD_FAILED, Cause.NON_FINITE)
 """After these, stock Lightning's ranks come to an end by themselves."""
 
 

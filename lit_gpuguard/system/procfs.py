@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pwd
 import re
 import time
 from typing import NamedTuple
@@ -169,6 +170,12 @@ def own_processes() -> list[int]:
     return pids
 
 
+def count_resident_bytes(pid: int) -> int:
+    """Without the pages of files, which the kernel can drop."""
+    _, resident, of_files, *_ = map(int, read(f"/proc/{pid}/statm").split() or (0, 0, 0))
+    return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+
+
 def count_own_threads() -> int:
     return sum(len(numbers_in(f"/proc/{pid}/task")) for pid in own_processes())
 
@@ -199,6 +206,15 @@ def lock_holder(path: str) -> int | None:
     holders = [lock.pid for lock in locks() if lock.inode == inode and not lock.waiting and lock.pid > 0]
     # Inode numbers repeat across file systems, so a holder that has this very file open comes first.
     return max(holders, key=lambda pid: os.path.realpath(path) in open_files(pid).values(), default=None)
+
+
+def describe(pid: int | None) -> str:
+    try:
+        user = pwd.getpwuid(os.stat(f"/proc/{pid}").st_uid).pw_name
+    except (OSError, KeyError) as error:
+        log.ignored(error)
+        return f"process {pid}" if pid else "a process that cannot be seen from here"
+    return f"process {pid} of {user} ({short_command(pid or 0)})"
 
 
 def short_command(pid: int) -> str:

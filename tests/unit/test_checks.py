@@ -57,7 +57,7 @@ def test_lookalikes_of_a_slow_rank_get_no_warning(extra_s):
 
 @pytest.mark.parametrize(("load", "warnings"), [(70, 1), (100, 0), (None, 0)])
 def test_a_slow_host_counts_only_if_its_gpu_is_seen_to_rest(load, warnings):
-    facts = {"uses_gpu": lambda _: True, "gpu_utilisation": lambda rank: load if rank == 1 else 100}
+    facts = {"gpu": lambda rank: f"{rank} GPU-{rank}", "gpu_utilisation": lambda rank: load if rank == 1 else 100}
     assert len(warnings_within_a_minute(0.2, lambda rank, _: 0.06 * (rank == 1), random.Random(0), **facts)) == warnings
 
 

@@ -9,7 +9,7 @@ from harness import ROOT
 
 PACKAGE = ROOT / "lit_gpuguard"
 BASE = {"errors", "upstream", "system", "settings", "diagnosis"}
-RUNTIME = {*BASE, "launchers", "link", "rank", "checks", "recovery"}
+RUNTIME = {*BASE, "launchers", "link", "rank", "checks", "non_finite", "recovery"}
 MAY_IMPORT = {
     "errors": set(),
     "upstream": set(),
@@ -24,7 +24,8 @@ MAY_IMPORT = {
     "postmortem": {*BASE, "report"},
     "link": {*BASE, "checks", "recovery"},
     "rank": RUNTIME - {"recovery"},
-    "checks": {*BASE, "rank"},
+    "checks": {*BASE, "rank", "non_finite"},
+    "non_finite": {*BASE, "rank", "checks"},
     "recovery": {*BASE, "launchers", "rank"},
     "jit": {*BASE, "rank"},
     "sentinel": {*RUNTIME, "supervisor", "report", "gpu", "alerts"} - {"rank"},
@@ -76,6 +77,7 @@ def test_only_one_file_patches_the_trainers_loops():
 
 
 JUDGEMENTS = ["checks/comparison", "checks/mixed_metrics", "checks/replicas", "checks/slow_rank", "recovery/retry"]
+JUDGEMENTS += ["checks/growth", "checks/memory_faults", "checks/spoilt_run"]
 
 
 @pytest.mark.parametrize("layer", ["diagnosis", "supervisor", *JUDGEMENTS])

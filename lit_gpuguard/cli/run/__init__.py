@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--notify", metavar="URL", action="append", help="an Apprise URL to tell of each incident")
     parser.add_argument("--on-incident", metavar="COMMAND", help="a shell command that gets report.json as its input")
     parser.add_argument("--checks", action=switch, help="warn of faults that hang nothing (the default)")
+    parser.add_argument("--on-nan", metavar="ACTION", help="warn (the default), or stop to name the line of a NaN")
     parser.add_argument("--gpus", metavar="N", type=int, help="claim this many free GPUs")
     parser.add_argument("--wait", metavar="TIME", help="how long to wait for them, or off for no limit")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

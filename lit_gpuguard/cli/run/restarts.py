@@ -100,7 +100,7 @@ def _wait_until_freed(ended: messages.Ended | None) -> None:
     """A killed rank keeps its memory, on the GPU too, until its last thread has gone."""
     deadline = time.monotonic() + _FREED_WITHIN_S
     while ended is not None and time.monotonic() < deadline:
-        on_gpus = {pid for gpu in ended.gpus for pid in nvml.list_users(gpu)}
+        on_gpus = {user.pid for gpu in ended.gpus for user in nvml.list_users(gpu)}
         if not any(rank.holds_memory or rank.pid in on_gpus for rank in ended.ranks):
             return
         time.sleep(0.02)

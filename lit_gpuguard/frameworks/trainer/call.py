@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from lit_gpuguard.frameworks.trainer.logged_values import LoggedValues
     from lit_gpuguard.frameworks.trainer.progress import Progress
     from lit_gpuguard.frameworks.trainer.recovery.fit import FitRecovery
+    from lit_gpuguard.frameworks.trainer.replay import Replay
     from lit_gpuguard.rank.peers import Peers
 
 current: ContextVar[TrainerCall | None] = ContextVar("gpuguard_trainer_call", default=None)
@@ -40,6 +42,7 @@ class TrainerCall(GuardedCall):
         self.measurer: Measurer | None = None
         self.logged: LoggedValues | None = None
         self.lockstep: Lockstep | None = None
+        self.replay: Replay | None = None
 
     @classmethod
     def open(cls, trainer: Any) -> TrainerCall:
@@ -81,6 +84,34 @@ class TrainerCall(GuardedCall):
     def is_between_steps(self) -> bool:
         """Whether Lightning holds no accumulated gradients. Of manual optimization it knows nothing."""
         return upstream.find_batch_counter(self.trainer).current.ready % self.trainer.accumulate_grad_batches == 0
+
+    @property
+    def steps_in_epoch(self) -> int:
+        batches = self.trainer.num_training_batches
+        return math.ceil(batches / self.trainer.accumulate_grad_batches) if math.isfinite(batches) else 0
+
+    @property
+    def last_step(self) -> float:
+        """``estimated_stepping_batches`` may set up the loaders, which is a collective."""
+        trainer, limits = self.trainer, [math.inf]
+        if trainer.max_steps > 0:
+            limits.append(trainer.max_steps)
+        if (trainer.max_epochs or 0) > 0 and self.steps_in_epoch:
+            steps_in_batch = 1 if trainer.lightning_module.automatic_optimization else len(trainer.optimizers)
+            limits.append(trainer.max_epochs * self.steps_in_epoch * steps_in_batch)
+        return min(limits)
+
+    def list_optimizers(self) -> list[Any]:
+        return self.trainer.optimizers
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        """The Trainer knows its own."""
+
+    def list_owners(self) -> dict[str, Any]:
+        trainer = self.trainer
+        callbacks = {type(callback).__name__: callback for callback in trainer.callbacks}
+        dataset = getattr(trainer.train_dataloader, "dataset", None)
+        return {"": trainer.lightning_module, **callbacks, "datamodule": trainer.datamodule, "dataset": dataset}
 
     def replica(self) -> tuple[Any, list[Any]]:
         strategy = self.trainer.strategy

@@ -6,7 +6,6 @@ from typing import Any, Callable
 
 from lit_gpuguard import upstream
 from lit_gpuguard.checks.measurer import Measurer
-from lit_gpuguard.checks.tasks import DigestTask
 from lit_gpuguard.frameworks.jobs import patch_child_observer
 from lit_gpuguard.frameworks.trainer import patches
 from lit_gpuguard.frameworks.trainer.call import TrainerCall
@@ -19,7 +18,6 @@ from lit_gpuguard.rank import subprocesses
 from lit_gpuguard.rank.outputs import LastingFilesTask
 from lit_gpuguard.rank.session import Stage, session
 from lit_gpuguard.rank.training import OWN_LOOP
-from lit_gpuguard.settings import Settings
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.patching import wrap
 
@@ -35,7 +33,7 @@ def begin(progress: Progress, trainer: Any, job_id: JobId, spec: JobSpec, joined
     if call.progress is not None or call.is_inside_guarded_call:
         return
     call.progress, progress.call = progress, call
-    _attach_parts(call, spec.settings)
+    _attach_parts(call, spec)
     had_own_loop = session.training.has_stepped
     progress.follows_optimizers = spec.world_size > 1
     reporter = session.begin_call(job_id, spec, trainer.global_rank, joined, progress)
@@ -57,26 +55,29 @@ def end(progress: Progress, error: BaseException | None = None) -> None:
     progress.detach()
 
 
-def _attach_parts(call: TrainerCall, settings: Settings) -> None:
+def _attach_parts(call: TrainerCall, spec: JobSpec) -> None:
     """Lightning 2.0 does not tell yet whether this call is a fit. The tasks run only in one."""
-    trainer = call.trainer
+    trainer, settings = call.trainer, spec.settings
     patches.patch_loops(trainer)
     call.recovery = FitRecovery(call, settings)
     call.tasks.append(LastingFilesTask(session.note_lasting_files))
-    if trainer.world_size == 1:
-        return
     if settings.checks:
-        call.measurer = Measurer(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-        call.tasks.append(DigestTask(call, call.measurer.digests))
-    patches.patch_logged_values(trainer)
-    call.logged = LoggedValues(trainer, call.measurer)
+        call.measurer = Measurer(call, trainer.global_rank, trainer.world_size, spec.local_ranks)
+        call.tasks += [call.measurer.finite, call.measurer.memory]
+        call.tasks += [call.measurer.digests] * (trainer.world_size > 1)
+    if settings.on_nan == "stop":
+        from lit_gpuguard.frameworks.trainer.replay import Replay
+
+        call.replay = Replay(trainer)
+        patches.patch_for_replay(trainer)
+    if trainer.world_size > 1:
+        patches.patch_logged_values(trainer)
+        call.logged = LoggedValues(trainer, call.measurer)
 
 
 @contained
 def _end_call(progress: Progress, error: BaseException | None) -> None:
     if session.training is progress:
-        if error is None and progress.call and progress.call.measurer:
-            contained(progress.call.measurer.digests.collect)()
         has_tuned = type(error).__name__ == upstream.TUNER_EXIT.name  # how the Tuner leaves `fit` when it is done
         session.end_call(None if has_tuned else error)
 

@@ -70,6 +70,11 @@ def patch_for_lockstep(trainer: Any) -> None:
         patch(hooks, _then_agree_on_stop)
 
 
+def patch_for_replay(trainer: Any) -> None:
+    strategy = next(kind for kind in type(trainer.strategy).__mro__ if "training_step" in vars(kind))
+    wrap(strategy, "training_step", _training_step, is_hot=True)
+
+
 def _patch(namespace: str, attribute: upstream.Attribute, wrapper: Original) -> None:
     wrap(upstream.resolve_owner(namespace, attribute), attribute.name, wrapper, is_hot=True)
 
@@ -196,6 +201,13 @@ def _backward(backward: Original, strategy: Any, loss: Any, /, *args: Any, **kwa
     if call is not None and call.recovery is not None and call.recovery.step_notes.is_open:
         call.recovery.step_notes.note_loss(loss)
     return backward(strategy, loss, *args, **kwargs)
+
+
+def _training_step(step: Original, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = current.get()
+    if call is not None and call.replay is not None:
+        call.replay.note_batch(args, kwargs)
+    return step(strategy, *args, **kwargs)
 
 
 def _then_agree_on_stop(method: Original, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _KEPT_EPOCHS = 64
 _KEPT_EVALUATIONS = 4
+_STEPS_VALUE = upstream.STEPS_VALUE.name
 _TRAINING = STAGES.index("training")
 
 
@@ -56,6 +58,8 @@ class Progress(Training):
         self.trainer: Any = None
         self.call: TrainerCall | None = None
         self._heartbeat: Any = None
+        self._losses: list[Any] | None = None
+        self._logged: Any = None
         self._steps: Any = None
         self._epochs: Any = None
         self._first_epoch: int | None = None
@@ -80,6 +84,7 @@ class Progress(Training):
 
     def detach(self) -> None:
         self.trainer = self.call = self._heartbeat = self._steps = self._epochs = None
+        self._losses = self._logged = self.nan_stop = None
 
     @boundary.contained
     def train_start(self) -> None:
@@ -91,6 +96,10 @@ class Progress(Training):
         self._epochs = _PublicCounter(self.trainer, "current_epoch")
         with log.ignoring(AttributeError):
             self._steps, self._epochs = upstream.find_step_counters(self.trainer)
+        if self.measurer is not None:
+            self._losses = self.measurer.finite.losses
+            self._logged = upstream.LOGGED_VALUES.of(self.trainer.fit_loop.epoch_loop)
+        self.batch_size = _find_batch_size(self.trainer)
         self._samples = _count_shared_samples(getattr(self.trainer, "train_dataloader", None))
 
     def train_batch(self, batch_index: int) -> None:
@@ -98,6 +107,8 @@ class Progress(Training):
             return
         try:  # a decorator would double the cost of a step
             self._heartbeat.record_step(self._steps.completed, _TRAINING)
+            if self._logged and self._losses:
+                self._keep_logged_values(self._losses[-1][2])
             if self._epochs.completed != self._pass.epoch:
                 self._earlier_passes.append(self._pass)
                 self._pass = _Pass(self._epochs.completed)
@@ -107,6 +118,29 @@ class Progress(Training):
         self._pass.last_index = batch_index
         if self._stage:
             self._leave_evaluation()
+
+    def keep_loss(self, loss: Any) -> None:
+        if self._losses is not None and self._steps is not None:
+            self._losses.append((self._steps.completed, loss, []))
+
+    def _keep_logged_values(self, terms: list[tuple[str, Any]]) -> None:
+        """Lightning makes a new tensor for each, so these stay as the last batch has logged them."""
+        if not terms:
+            terms += [(logged.meta.name, getattr(logged, _STEPS_VALUE)) for logged in self._logged.values()]
+
+    def follow(self, undoing: contextlib.ExitStack) -> None:
+        call = self.call
+        if call is not None and call.replay is not None:
+            from lit_gpuguard.non_finite.stop import NanStop
+
+            self.nan_stop = NanStop(call, call.replay, call.trainer.global_rank, call.trainer.world_size)
+            undoing.enter_context(self.nan_stop.checking())
+
+    def run_backward(self, roots: list[Any], backward: Callable[[], None]) -> None:
+        super().run_backward(roots, backward)
+        is_loss = all(root.numel() == 1 for root in roots)  # activation checkpointing runs passes of its own
+        if self.call is not None and self.call.replay is not None and is_loss:
+            self.call.replay.note_backward()
 
     @boundary.contained
     def evaluation_start(self, stage: str) -> None:
@@ -214,6 +248,12 @@ def _count_shared_samples(loader: Any) -> int | None:
     sampler = getattr(loader, "sampler", None)
     is_shared = type(sampler).__name__ in ("DistributedSampler", "DistributedSamplerWrapper")
     return len(sampler.dataset) if sampler is not None and is_shared else None
+
+
+def _find_batch_size(trainer: Any) -> object:
+    """threestudio's loaders have none, since its datasets make whole batches."""
+    configured = getattr(getattr(trainer.datamodule, "cfg", None), "batch_size", None)
+    return getattr(trainer.train_dataloader, "batch_size", None) or configured
 
 
 def _is_true(flag: Any) -> bool:

@@ -1,0 +1,67 @@
+"""The checks of a loop that the user has written, with or without Fabric."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import threading
+import weakref
+from typing import Any, Callable
+
+from lit_gpuguard.checks.measurer import Measurer
+from lit_gpuguard.diagnosis import stacks
+from lit_gpuguard.link.messages import JobSpec
+from lit_gpuguard.rank import frames
+from lit_gpuguard.rank.training import OwnLoop
+
+
+class CheckedOwnLoop(OwnLoop):
+    """It learns of the optimizers as they step, and of the model from the variables of the user's functions."""
+
+    last_step = math.inf
+    steps_in_epoch = 0
+
+    def __init__(self, spec: JobSpec, rank: int) -> None:
+        super().__init__()
+        self._spec, self._rank, self._thread = spec, rank, threading.get_ident()
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._measurer = Measurer(self, rank, spec.world_size, spec.local_ranks) if spec.settings.checks else None
+        if self._measurer is not None:
+            self.after_step.tasks += [self._measurer.finite, self._measurer.memory]
+
+    @property
+    def measurer(self) -> Measurer | None:
+        return self._measurer
+
+    def follow(self, undoing: contextlib.ExitStack) -> None:
+        if self._spec.settings.on_nan == "stop":
+            from lit_gpuguard.non_finite.stop import NanStop, Search
+
+            self.nan_stop = NanStop(self, Search(), self._rank, self._spec.world_size)
+            undoing.enter_context(self.nan_stop.checking())
+
+    def run_backward(self, roots: list[Any], backward: Callable[[], None]) -> None:
+        if self._measurer is not None and len(roots) == 1 and roots[0].numel() == 1:
+            self._measurer.finite.keep_loss(self.step, roots[0].detach())
+        super().run_backward(roots, backward)
+
+    def note_optimizer_step(self, optimizer: Any) -> None:
+        self.note_optimizer(optimizer)
+        super().note_optimizer_step(optimizer)
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = optimizer
+
+    def list_optimizers(self) -> list[Any]:
+        return list(self._optimizers.values())
+
+    def list_owners(self) -> dict[str, Any]:
+        top = sys._current_frames().get(self._thread)
+        own = [frame for frame in frames.walk(top) if stacks.is_user_file(frame.f_code.co_filename)]
+        scopes = [*(frame.f_globals for frame in own[:1]), *(frame.f_locals for frame in reversed(own))]
+        return {name: value for scope in scopes for name, value in list(scope.items()) if not name.startswith("__")}
+
+    def replica(self) -> tuple[Any, list[Any]]:
+        return None, []
