@@ -33,6 +33,7 @@ def _list_locks() -> list[int]:
 def _start_program(init: Callable[..., None], process: Any, /, *args: Any, **kwargs: Any) -> None:
     given = kwargs.get("env")
     is_of_job = CLAIM_VARIABLE in (os.environ if given is None else given) or "CUDA_VISIBLE_DEVICES" in (given or ())
+    is_of_job = is_of_job and (given or {}).get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
     is_guards_own = given is not None and "_GPUGUARD_WATCHES_RUN" in given
     if is_of_job and not is_guards_own and kwargs.get("close_fds", True) and len(args) <= _CLOSE_FDS_POSITION:
         kwargs["pass_fds"] = (*kwargs.get("pass_fds", ()), *_list_locks())

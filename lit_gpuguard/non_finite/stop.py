@@ -143,7 +143,8 @@ class NanStop:
     def _judge(self, gradients: list[Any], losses: list[Any]) -> None:
         share = max(1 - gradient.isfinite().sum().item() / max(1, gradient.numel()) for gradient in gradients)
         parameters = list_trained(self._loop.list_optimizers())
-        if share < SPOILT_SHARE and _are_finite(losses):
+        # A regulariser over all Gaussians is NaN once one of them is, and yet the others learn on.
+        if share < SPOILT_SHARE and (_are_finite(losses) or not _are_finite(parameters)):
             if share and self._probation is None:
                 weights = [(parameter, parameter.detach().clone()) for parameter in parameters]
                 self._probation = _Probation(self._loop.step, self.search.hold_step(), weights)
@@ -246,7 +247,10 @@ def _find_paths(name: str, value: Any, tensor: Any, depth: int = 4) -> Iterator[
 
 def _list_users_variables() -> dict[str, Any]:
     own = [frame for frame in frames.walk(sys._getframe()) if stacks.is_user_file(frame.f_code.co_filename)]
-    return {name: value for frame in reversed(own) for name, value in frame.f_locals.items()}
+    variables: dict[str, Any] = {}
+    for frame in own:  # the innermost name comes first
+        variables |= {name: value for name, value in frame.f_locals.items() if name not in variables}
+    return variables
 
 
 def _can_undo(probation: _Probation, parameters: list[Any]) -> bool:

@@ -26,7 +26,6 @@ from lit_gpuguard.rank import cuda, frames, groups, jobs, programs, step_hooks
 from lit_gpuguard.rank.outputs import LastingFilesTask
 from lit_gpuguard.rank.reporter import RECONNECTING, Link, Reporter
 from lit_gpuguard.rank.training import NO_TRAINING, OWN_LOOP, OwnLoop, Training, follow_optimizers
-from lit_gpuguard.rank.unwinding import JobEnded
 from lit_gpuguard.system import boundary, descriptors, log, open_files, procfs, terminal
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.patching import wrap
@@ -108,13 +107,16 @@ class Session:
             descriptors.close_own(self._tag_fd)
             self._tag_fd = None
 
+    def refuse_if_ending(self) -> None:
+        if self.reporter is not None and self.is_ending:
+            self.reporter.unwinder.refuse_to_go_on()
+
     @contained
     def begin_call(
         self, job_id: JobId, spec: JobSpec, rank: int, joined: bool, training: Training = NO_TRAINING
     ) -> Reporter | None:
         """Become a rank, unless this process is one, and enter a call. ``job_id`` is used only for a new job."""
-        if self.is_ending:  # the script has caught the exception, and goes on to its next trial
-            raise JobEnded
+        self.refuse_if_ending()
         reporter, own_spec = self.reporter, self.spec
         if reporter is not None:
             reporter.wake()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import io
 import os
 import signal
@@ -26,6 +27,7 @@ from lit_gpuguard.rank import frames, groups, loggers, outputs
 from lit_gpuguard.rank.disconnect import disconnect
 from lit_gpuguard.system import log, open_files, terminal
 from lit_gpuguard.system.deadline import call_within
+from lit_gpuguard.system.patching import wrap
 
 if TYPE_CHECKING:
     from lit_gpuguard.rank.reporter import Reporter
@@ -51,7 +53,7 @@ class Unwinder:
         self._is_forked = frames.is_in_forked_process()
         self._inherited = set(open_files.list_writable(os.getpid()).values()) if self._is_forked else set()
         self._seen_error: BaseException | None = None
-        self._may_raise = self._is_abandoned = self._has_closed_loggers = False
+        self._may_raise = self._is_abandoned = self._has_closed_loggers = self._has_refused = False
         self._released = threading.Event()
 
     def arm(self) -> None:
@@ -72,6 +74,9 @@ class Unwinder:
         if self._loggers is None:
             self.keep_loggers(has_failed=True)
         sys.excepthook = _without_lost_peers(sys.excepthook)
+        wrap(os, "_exit", functools.partial(_exit_as_failed, os.getpid()), is_hot=True)
+        if order.is_hang and (parallel := sys.modules.get("torch.nn.parallel")):
+            wrap(parallel.DistributedDataParallel, "forward", self._forward_unless_training, is_hot=True)
         loggers.show_in_wandb(order.verdict)
 
     def interrupt(self) -> None:
@@ -105,6 +110,21 @@ class Unwinder:
         self._released.set()
 
     # The process's own way out
+
+    def refuse_to_go_on(self) -> None:
+        """The script has caught the exception, and trains again. One that does so twice would never stop."""
+        if self._has_refused:
+            self._is_abandoned = True
+            self._clean_up()
+        self._has_refused = True
+        raise JobEnded
+
+    def _forward_unless_training(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A loop that skips bad batches would skip all the rest, and save its model as if it had finished."""
+        is_cleaning_up = sys.exc_info()[1] is not None or self._reporter.state.leaving
+        if sys.modules["torch"].is_grad_enabled() and not is_cleaning_up:
+            self.refuse_to_go_on()
+        return forward(*args, **kwargs)
 
     def close_loggers(self) -> None:
         """Call it before the exit handlers. W&B's own takes any exit without a traceback for a success."""
@@ -183,6 +203,10 @@ class Unwinder:
         is_writing = bool(open_files.list_outputs(os.getpid()).difference(state.lasting_files))
         if may_raise and not (has_new_error or is_writing or state.leaving or self._is_abandoned):
             raise JobEnded
+
+
+def _exit_as_failed(rank_pid: int, exit_now: Callable[[int], None], status: int) -> None:
+    exit_now(status or (ENDED_STATUS if os.getpid() == rank_pid else 0))
 
 
 def _list_busy_threads() -> list[threading.Thread]:

@@ -42,6 +42,8 @@ class Executor:
 
     def run(self, todo: list[Action]) -> Sample | None:
         """Carry out the actions. Return the sample to take next, if any asks for one."""
+        if any(isinstance(action, actions.Unwind) and not action.is_hang for action in todo):
+            self._table.programs_at_work = set()
         samples = [action for action in todo if isinstance(action, Sample)]
         for action in todo:
             if not isinstance(action, (Sample, actions.Publish)):

@@ -51,6 +51,8 @@ class ProcessTable:
         self._crashed_subprocesses: deque[TrackedProcess] = deque(maxlen=8)
         self.owner: Identity | None = None
         """The process that has started the ranks and waits for them."""
+        self.programs_at_work: set[Identity] | None = None
+        """After a failure, those of the ranks' programs that were seen working. Stock Lightning lets them finish."""
         self._was_orphaned = self._shares_node = False
         self._oom_kills = OomCounter(clock)
         self._refreshed_at = clock.now()

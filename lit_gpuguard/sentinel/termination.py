@@ -56,12 +56,13 @@ def child_processes(table: ProcessTable, spares_last_s: float = 0.0) -> ChildPro
     cgroups |= {rank.cgroups for rank in ranks if rank.cgroups}
     workers = {process.identity for process in table.subprocesses}
     found = {p for p in _started_by_ranks(table) if p in workers or not 0 <= p.age_s < spares_last_s}
-    found = {p for p in found if p in workers or not ownership.is_clean_up(p)}
+    of_clean_up = set(filter(ownership.is_clean_up, found - workers))
     departed = {p for p in found if p.session not in sessions or procfs.cgroups(p.pid) not in cgroups}
-    departed |= _find_file_transfers(table, found - workers)
+    departed |= _find_unfinished_work(table, found - workers)
     if departed:
         on_gpus = {user.pid for rank in ranks if rank.state.device for user in nvml.list_users(rank.state.gpu_uuid)}
         departed = {process for process in departed if process.pid not in on_gpus}
+    departed |= of_clean_up
     # W&B's service ends with its rank.
     named = [process for process in departed if (stat := process.stat) and not stat.name.startswith("wandb-")]
     return ChildProcesses(sorted(found - departed), sorted(process for process in named if process.alive))
@@ -72,17 +73,26 @@ def is_build(process: Identity) -> bool:
     return any(procfs.short_command(pid) == "ninja" for pid in (process.pid, *procfs.ancestors(process.pid)))
 
 
-def _find_file_transfers(table: ProcessTable, programs: set[Identity]) -> set[Identity]:
-    """The programs that have a file of their own open, as a copy or an upload has, with the shells around them."""
+def _find_unfinished_work(table: ProcessTable, programs: set[Identity]) -> set[Identity]:
+    """The programs that are at work, or have a file of their own open as an upload has, with the shells around them."""
+    if table.programs_at_work is not None:
+        table.programs_at_work |= set(filter(_is_at_work, programs))
     shared = {path for rank in table.ranks.values() for path in (*rank.state.lasting_files, *rank.inherited_files)}
     by_pid = {process.pid: process for process in programs}
     found = set()
     for process in programs:
         files = set(open_files.list_files(process.pid).values()) - shared
-        if files and not ownership.is_fork(process) and not is_build(process):
+        has_work = files or process in (table.programs_at_work or ())
+        if has_work and not ownership.is_fork(process) and not is_build(process):
             outermost = [process, *(by_pid[pid] for pid in procfs.ancestors(process.pid) if pid in by_pid)][-1]
             found |= {outermost, *procfs.descendants(outermost.pid)}
     return found & programs
+
+
+def _is_at_work(process: Identity) -> bool:
+    """A shell that is still there has further commands to run."""
+    stat = process.stat
+    return stat is not None and (stat.state in "RD" or stat.name in ("sh", "bash", "dash"))
 
 
 def _started_by_ranks(table: ProcessTable) -> set[Identity]:

@@ -18,6 +18,7 @@ from lit_gpuguard.supervisor.state import Exiting, Phase, Step, Turn
 
 _FAILURES = (Cause.RANK_EXCEPTION, Cause.RANK_EXITED, Cause.RANK_KILLED, Cause.JIT_BUILD_FAILED, Cause.NON_FINITE)
 """After these, stock Lightning's ranks come to an end by themselves."""
+_OWN_SHARE = ("_predict_impl", "_test_impl")
 
 
 def begin(turn: Turn, reason: str, allowed_s: float) -> None:
@@ -137,8 +138,15 @@ class _Unwinding:
     def _has_grace(self) -> bool:
         """After a peer's failure, a rank gets about as long as under stock to come upon it by itself."""
         is_waiting = self._rank.waiting and self._before.step is Step.TOLD
-        is_early = self._turn.in_phase_s < policy.PEERS_GO_ON_FOR_S
+        is_early = self._turn.in_phase_s < policy.PEERS_GO_ON_FOR_S or self._would_finish_its_share()
         return is_early and not (_is_hang(self._turn) or is_waiting or self._cannot_unwind())
+
+    def _would_finish_its_share(self) -> bool:
+        """Lightning watches every rank but rank 0, and a test or prediction needs no peer before its end."""
+        rank, verdict = self._rank, self._turn.state.verdict
+        is_evaluating = any(frame.function in _OWN_SHARE for frame in rank.stack) and not rank.waiting
+        is_unwatched = verdict is not None and verdict.verdict.culprit_ranks == [0]
+        return is_evaluating and is_unwatched and rank.idle_s < policy.PEERS_GO_ON_FOR_S
 
     def _cannot_unwind(self) -> bool:
         is_behind_gpu = not self._cleans_up and is_stuck_behind_nccl(self._rank, self._turn.evidence)

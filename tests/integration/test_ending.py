@@ -6,7 +6,7 @@ import json
 
 import pytest
 from conftest import on_each_device
-from harness import ENDED, PROGRAMS, wait_for
+from harness import ENDED, GPUGUARD, PROGRAMS, torchrun, wait_for
 
 STEPS = list(range(12))
 QUICK = {"hang_timeout": 3}
@@ -48,6 +48,37 @@ def test_every_rank_unwinds(lab, fault, cause):
 def test_a_script_that_catches_everything_does_not_exit_with_0(lab, ranks):
     job = start(lab, ranks=ranks, rank=0, catches=True, settings=QUICK)
     lab.assert_verdict(job, "rank_stalled", [0], "block")
+
+
+@pytest.mark.parametrize("clean_up", ["exit_with_0", "try_for_ever"])
+def test_a_script_can_neither_hide_its_end_nor_put_it_off(lab, clean_up):
+    lab.assert_verdict(start(lab, fault="log_synced", clean_up=clean_up), "collective_mismatch", [1])
+
+
+SKIPPING = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+for step in range(20):
+    try:
+        if step == 5 and dist.get_rank() == 1:
+            time.sleep(1000)
+        model(torch.ones(2)).sum().backward()
+    except RuntimeError:
+        continue
+open("final.pt", "w").close()
+"""
+
+
+def test_a_loop_that_skips_bad_batches_does_not_save_as_if_it_had_finished(lab):
+    job = lab.run(*GPUGUARD, "run", "--barrier-timeout", "3", "--", *torchrun(2), lab.script(SKIPPING))
+    assert job.status and lab.reports()[0]["verdict"]["cause"] == "rank_stalled", job.output
+    assert not (lab.folder / "final.pt").exists()
+
+
+def test_a_background_script_with_work_left_finishes_after_a_failure(lab):
+    lab.assert_verdict(start(lab, fault="throw", beside="copy_later"), "rank_exception", [1])
+    assert (lab.folder / "copied").exists()
 
 
 def read_wandb(lab):

@@ -88,6 +88,6 @@ def test_no_other_module_reads_a_private_attribute_of_theirs():
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
         known.add(node.name if isinstance(node, ast.FunctionDef) else getattr(node, "id", ""))
     known |= {"_replace", "_asdict", "_fields", "_exit", "_getframe", "_current_frames", "_config"}  # Python's own
-    known |= {"_GeneratorContextManager"}
+    known |= {"_GeneratorContextManager", "_run_exitfuncs"}
     foreign = [(file.name, n.attr) for file, n in attributes if re.match(r"_[^_]", n.attr) and n.attr not in known]
     assert not foreign

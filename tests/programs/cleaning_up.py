@@ -56,6 +56,20 @@ def copy_in_background(model):
     subprocess.Popen("(sleep 9; cat) < source > copy", shell=True)
 
 
+def copy_later(model):
+    subprocess.Popen("sleep 9; touch copied", shell=True)
+
+
+def exit_with_0(model):
+    os._exit(0)
+
+
+def try_for_ever(model):
+    while True:
+        with contextlib.suppress(BaseException):
+            make_trainer().fit(model, torch.utils.data.DataLoader(torch.ones(80, 2)))
+
+
 def upload(model):
     os.system("(sleep 5; touch uploaded) &")
 

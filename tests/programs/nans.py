@@ -15,6 +15,7 @@ import lit_gpuguard
 NAME, LOOP = sys.argv[1:3]
 RANKS = int(sys.argv[3]) if sys.argv[3:] else 2
 STEPS, FAULT_STEP = 60, 9
+HOLES = torch.tensor([[torch.nan], [1], [2], [3]])
 
 
 class Scene(torch.nn.Module):
@@ -147,7 +148,7 @@ def guidance(scene, batch, fault):
 def masked_row(scene, batch, fault):
     scores = scene.net(batch["rays"])
     hidden = torch.arange(3, device=scores.device) >= (0 if fault else 2)
-    scores = scores.masked_fill(hidden, -torch.inf)
+    scores = scores + torch.zeros_like(scores).masked_fill(hidden, -torch.inf)
     return scores.softmax(-1)[:, 0].mean()  # <masked_row>
 
 
@@ -176,7 +177,7 @@ def make_batches(rank):
     for step in range(STEPS):
         batch = {"rays": torch.randn(4, 6, generator=generator), "depth": torch.randn(4, 1, generator=generator)}
         if NAME == "depth_from_a_sensor" and (rank, step) == (RANKS - 1, FAULT_STEP):
-            batch["depth"][0] = torch.nan
+            batch["depth"] = HOLES
         time.sleep(0.01)
         yield batch
 
@@ -224,6 +225,7 @@ def train_with_fabric():
         model, optimizer = fabric.setup(scene, torch.optim.SGD(scene.parameters(), 0.01))
         try:
             for step, batch in enumerate(make_batches(fabric.global_rank)):
+                batch = fabric.to_device(batch)
                 optimizer.zero_grad()
                 fabric.backward(sum(model(batch, (fabric.global_rank, step) == (RANKS - 1, FAULT_STEP))))
                 clean(scene)
@@ -254,7 +256,7 @@ else:
     options = {"max_epochs": 1, "accumulate_grad_batches": 4 if LOOP == "accumulating" else 1}
     options |= {"precision": "16-mixed"} if LOOP == "scaled" else {}
     if RANKS > 1:
-        trainer = make_trainer(**options)
+        trainer = make_trainer(devices=RANKS, **options)
     else:
         trainer = pl.Trainer(accelerator=DEVICE, devices=1, callbacks=[lit_gpuguard.HangWatchdog()], **QUIET, **options)
     trainer.fit(Reporting(), torch.utils.data.DataLoader(Batches(), batch_size=None))

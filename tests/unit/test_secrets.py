@@ -1,5 +1,6 @@
 """No credential leaves in any output, and what a reader needs stays. All secrets here are made up."""
 
+import base64
 import json
 import random
 import string
@@ -39,6 +40,15 @@ PLACES = [
     ('requests.get(address, auth=("me", "{}"))', "requests.get"),
     ('wandb.login(key="{}")', "wandb.login"),
     ("Server=db;Pwd={};", "Server=db"),
+    ("Pool(host='hooks.slack.com', port=443): exceeded with url: /services/T1/B2/{} (Caused by x)", "hooks.slack.com"),
+    ("exceeded with url: /api/webhooks/123/{} (Caused by x)", "Caused by"),
+    ("exceeded with url: /bot123456789:AA{}/sendMessage", "exceeded"),
+    ("Command '['curl', '-u', 'me:{}', 'x']' returned", "returned"),
+    ("sshpass -p {} scp a b", "scp a b"),
+    ("password=P@({})! was refused", "refused"),
+    ("password = {}", "password"),
+    ('OPENAI_KEY = "{}"', "OPENAI_KEY"),
+    ("mysql://me:a?b/{}@db.example.invalid/study", "db.example.invalid"),
     ("invalid token: {}", "invalid token"),
     ("-----BEGIN OPENSSH PRIVATE KEY-----\n{}\n-----END OPENSSH PRIVATE KEY-----", "PRIVATE KEY"),
 ]
@@ -56,6 +66,12 @@ HARMLESS = [
     "Missing key(s) in state_dict: 'net.0.weight'. KeyError: 'loss'",
     "StableDiffusion3ControlNetInpaintingPipeline",
     "the forward pass: rank 1",
+    "the forward pass: x-y",
+    "ckpts/loss_per_token=0.231.ckpt and runs/sig=0.5&lr=0.1/last.ckpt",
+    "dbfs://runs/last.ckpt",
+    "outputs/ResNet50/CIFAR100/version_12/ckpts",
+    'Missing key(s) in state_dict: "cls_token", "pos_embed"',
+    "password = getpass.getpass()",
 ]
 
 
@@ -76,6 +92,17 @@ def test_a_secret_is_known_by_its_place(form, needed):
 def test_a_token_is_known_by_its_form(prefix):
     secret = make_secret(random.Random(prefix), 36)
     assert redact(f"the server has refused {prefix}{secret} (401)") == "the server has refused *** (401)"
+
+
+@pytest.mark.parametrize("line", ["password: Sunshine", "tool --token=Sunshine", "PASSWORD=Sunshine run"])
+def test_a_password_may_be_a_word(line):
+    assert "Sunshine" not in redact(line)
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])
+def test_nearly_every_unlabelled_key_is_known(encode):
+    keys = [encode(random.Random(seed).randbytes(30)).decode() for seed in range(500)]
+    assert sum(key in redact(f"refused {key} today") for key in keys) <= 10
 
 
 def test_the_value_of_a_secret_variable_is_known_anywhere(monkeypatch):

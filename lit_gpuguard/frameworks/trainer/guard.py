@@ -39,7 +39,7 @@ def begin(progress: Progress, trainer: Any, job_id: JobId, spec: JobSpec, joined
     reporter = session.begin_call(job_id, spec, trainer.global_rank, joined, progress)
     if reporter is None:
         return
-    progress.attach(trainer, reporter.heartbeat, session.note_device)
+    progress.attach(trainer, reporter.heartbeat, session)
     subprocesses.follow_children()
     _patch_lightning(trainer)
     reporter.note_groups()

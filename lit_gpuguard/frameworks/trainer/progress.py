@@ -19,6 +19,7 @@ from lit_gpuguard.system.files import source_line
 if TYPE_CHECKING:
     from lit_gpuguard.checks.measurer import Measurer
     from lit_gpuguard.frameworks.trainer.call import TrainerCall
+    from lit_gpuguard.rank.session import Session
 
 _KEPT_EPOCHS = 64
 _KEPT_EVALUATIONS = 4
@@ -76,11 +77,11 @@ class Progress(Training):
     def __reduce__(self) -> tuple[Any, ...]:
         return Progress, ()
 
-    def attach(self, trainer: Any, heartbeat: Any, note_device: Callable[[], None]) -> None:
+    def attach(self, trainer: Any, heartbeat: Any, session: Session) -> None:
         self._first_epoch, self._pass, self._stage = None, _Pass(), ""
         for past in (self._earlier_passes, self._evaluations, self._earlier_evaluations, self._steps_without_gradients):
             past.clear()
-        self.trainer, self._heartbeat, self._note_device = trainer, heartbeat, note_device
+        self.trainer, self._heartbeat, self._session = trainer, heartbeat, session
 
     def detach(self) -> None:
         self.trainer = self.call = self._heartbeat = self._steps = self._epochs = None
@@ -91,7 +92,7 @@ class Progress(Training):
         if self.trainer is None:
             return
         self._first_epoch = self.trainer.current_epoch
-        self._note_device()  # on one device, CUDA starts only after the call has begun
+        self._session.note_device()  # on one device, CUDA starts only after the call has begun
         self._steps = _PublicCounter(self.trainer, "global_step")
         self._epochs = _PublicCounter(self.trainer, "current_epoch")
         with log.ignoring(AttributeError):
@@ -147,7 +148,7 @@ class Progress(Training):
         if self._stage:
             self._leave_evaluation()
         if self.trainer is not None and not self._evaluations:
-            self._note_device()
+            self._session.note_device()
         self._evaluations[stage] += 1
         self._stage, self._evaluation_batches, self._evaluation_cut_at = stage, 0, None
 
@@ -156,6 +157,8 @@ class Progress(Training):
         if self.trainer is not None:
             self._heartbeat.record_step(self.trainer.global_step, STAGES.index(self._stage))
             self._evaluation_batches += 1
+            if self._evaluation_batches <= 2:  # the start hooks, or the first batch, may have opened a file of results
+                self._session.note_lasting_files()
 
     def note_optimizer_step(self, optimizer: Any) -> None:
         if not has_gradients(optimizer) and self._steps is not None:
