@@ -188,6 +188,8 @@ def compare(checkout: Path, group: str) -> int:
         for test in [test for test, text in run.texts.items() if "Requires: [Standalone execution]" in text]:
             run.add(str(checkout / test), standalone=True)
         print(f"{group}, {run.mode}: {dict(Counter(run.outcomes.values()))}; Trainer calls: {dict(run.calls)}")
+    if not stock.outcomes:
+        sys.exit(f"No test of {group} was collected. Check out the tag of the installed version.")
     differing = 0
     for test in sorted(stock.outcomes | guarded.outcomes):
         before, after = (run.outcomes.get(test, "not collected") for run in (stock, guarded))

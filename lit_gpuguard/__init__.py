@@ -3,7 +3,14 @@
 Importing this package imports no torch, starts nothing and patches nothing.
 """
 
-from lit_gpuguard.api.functions import apply_nccl_preset, claim_gpus, expect_slow, guard_jit, prebuild
+from lit_gpuguard.api.functions import (
+    apply_nccl_preset,
+    claim_gpus,
+    expect_slow,
+    guard_jit,
+    prebuild,
+    same_on_all_ranks,
+)
 from lit_gpuguard.api.namespaces import DeviceGuard, EvenSteps, HangWatchdog, JITPrebuild, SafeDDP
 from lit_gpuguard.errors import (
     BuildError,
@@ -48,4 +55,5 @@ __all__ = [
     "expect_slow",
     "guard_jit",
     "prebuild",
+    "same_on_all_ranks",
 ]

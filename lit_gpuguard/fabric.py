@@ -45,15 +45,7 @@ class SafeDDP(GuardedDDP, DDPStrategy):
         super().setup_environment()
 
     def setup_module(self, module: Any) -> Any:
-        ddp = super().setup_module(module)
-        if loop := self._loop:
-            loop.note_model(ddp)
-        return ddp
-
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        if loop := self._loop:
-            loop.before_optimizer_step(optimizer)
-        return super().optimizer_step(optimizer, **kwargs)
+        return self._wrap(super().setup_module, module)
 
     def save_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint(path, *args, **kwargs)

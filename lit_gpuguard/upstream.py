@@ -85,7 +85,8 @@ DEBUG_SERVER = Attribute(C10D_BINDINGS, "_WorkerServer", since=(2, 4))
 BINDINGS = Attribute("torch", "_C")
 CURRENT_RAW_STREAM = Attribute("torch._C", "_cuda_getCurrentRawStream", needs_cuda_build=True)
 HAS_CONTEXT = Attribute("torch._C", "_cuda_hasPrimaryContext", needs_cuda_build=True)
-MODULE_REGISTRIES = tuple(Attribute("torch.nn.Module", name) for name in ("_parameters", "_buffers", "_modules"))
+PARAMETERS, SUBMODULES = Attribute("torch.nn.Module", "_parameters"), Attribute("torch.nn.Module", "_modules")
+MODULE_REGISTRIES = (PARAMETERS, Attribute("torch.nn.Module", "_buffers"), SUBMODULES)
 JIT_COMPILE = Attribute("torch.utils.cpp_extension", "_jit_compile")
 RUN_NINJA = Attribute("torch.utils.cpp_extension", "_run_ninja_build")
 BUILD_DIRECTORY = Attribute("torch.utils.cpp_extension", "_get_build_directory")
@@ -97,6 +98,7 @@ _LAUNCHERS = "lightning.fabric.strategies.launchers.subprocess_script"
 ACCELERATOR = Attribute(_DDP, "_accelerator")
 CONFIGURE_LAUNCHER = Attribute(_DDP, "_configure_launcher")
 GROUP_BACKEND = Attribute(_DDP, "_get_process_group_backend")
+SETUP_MODEL = Attribute(_DDP, "_setup_model")
 START_METHOD = Attribute(_DDP, "_start_method")
 STRATEGY_TIMEOUT = Attribute(_DDP, "_timeout")
 CURRENT_HOOK = Attribute("lightning.pytorch.LightningModule", "_current_fx_name")
@@ -207,8 +209,27 @@ PERSISTENT_ITERATOR = Attribute(f"{_LOADER}.DataLoader", "_iterator")
 SAMPLER_ITERATOR = Attribute(f"{_LOADER}._BaseDataLoaderIter", "_sampler_iter")
 BATCHES_REQUESTED = Attribute(f"{_LOADER}._MultiProcessingDataLoaderIter", "_send_idx")
 BATCHES_RECEIVED = Attribute(f"{_LOADER}._MultiProcessingDataLoaderIter", "_rcvd_idx")
-DDP_PARAMETERS = Attribute("torch.nn.parallel.DistributedDataParallel", "_module_parameters")
-SYNC_BUFFERS = Attribute("torch.nn.parallel.DistributedDataParallel", "_sync_buffers")
+LOADER_ITERATOR = Attribute(_LOADER, "_BaseDataLoaderIter")
+BATCHES_YIELDED = Attribute(f"{_LOADER}._BaseDataLoaderIter", "_num_yielded")
+ITERATORS_DATASET = Attribute(f"{_LOADER}._BaseDataLoaderIter", "_dataset")
+ITERATORS_SAMPLER = Attribute(f"{_LOADER}._BaseDataLoaderIter", "_index_sampler")
+
+_WRAPPER = "torch.nn.parallel.DistributedDataParallel"
+DDP_PARAMETERS = Attribute(_WRAPPER, "_module_parameters")
+SYNC_BUFFERS = Attribute(_WRAPPER, "_sync_buffers")
+LIST_FOR_REDUCER = Attribute(_WRAPPER, "_build_params_for_reducer")
+MAKE_REDUCER = Attribute(_WRAPPER, "_ddp_init_helper")
+SET_STATIC_GRAPH = Attribute(_WRAPPER, "_set_static_graph")
+REGISTER_BUILTIN_HOOK = Attribute(_WRAPPER, "_register_builtin_comm_hook")
+REMOVE_REDUCERS_HOOKS = Attribute(_WRAPPER, "_remove_autograd_hooks", since=(2, 1))
+COMM_HOOKS = Attribute(_WRAPPER, "_comm_hooks", since=(2, 3))
+JOIN_CONFIG = Attribute(_WRAPPER, "_join_config")
+DDP_SPECIAL_MODES = (
+    Attribute(_WRAPPER, "mixed_precision", since=(2, 1)),
+    Attribute(_WRAPPER, "_delay_all_reduce_params", since=(2, 1)),
+    Attribute(_WRAPPER, "_use_python_reducer", since=(2, 3)),
+)
+USED_PARAMETERS = Attribute("torch.distributed.Reducer", "_get_local_used_map")
 
 # torch's functions in stacks
 

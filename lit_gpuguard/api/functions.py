@@ -1,15 +1,16 @@
-"""The public functions. Each does nothing where the guard is disabled."""
+"""The public functions. Those that only guard do nothing where the guard is disabled."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Callable, Union
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable, Union
 
 from lit_gpuguard.errors import SettingError
 from lit_gpuguard.settings import NCCL_CHOICES, OFF, Duration, is_disabled, parse_choice, parse_duration
 
 Target = Union[str, Callable[[], object]]
+Tensors = Iterable[Any]
 
 
 def expect_slow(label: str, timeout: Duration | None = None) -> contextlib._GeneratorContextManager[None]:
@@ -30,6 +31,35 @@ def expect_slow(label: str, timeout: Duration | None = None) -> contextlib._Gene
         raise SettingError(f'expect_slow needs a label, as in @expect_slow("mesh export"), and got {label!r}.')
     seconds = parse_duration("timeout", timeout)
     return _paused(label, None if seconds == OFF else seconds)
+
+
+def same_on_all_ranks(*, sum: Tensors = (), max: Tensors = ()) -> contextlib._GeneratorContextManager[None]:
+    """Have all ranks take the same decisions in a block, such as which Gaussians to split. Every rank must enter it.
+
+    Inside, all ranks draw rank 0's random numbers, from torch, NumPy and Python. With one process it does nothing.
+    It is a part of the training's arithmetic, and so works with the guard disabled too.
+
+    Args:
+        sum: tensors that are added up over the ranks, in place. Reset them before they gather more.
+        max: tensors that get the largest value of any rank, in place.
+
+    Raises:
+        SettingError: a tensor's shape differs between the ranks, or it is a buffer that DDP overwrites.
+
+    Example::
+
+        with same_on_all_ranks(sum=[self.gradient_sums, self.counts], max=[self.radii]):
+            self.densify_and_prune()
+    """
+    import torch
+
+    from lit_gpuguard.replicas.together import sharing
+
+    sums, maxima = ([given] if torch.is_tensor(given) else list(given) for given in (sum, max))
+    for value in (*sums, *maxima):
+        if not torch.is_tensor(value):
+            raise SettingError(f"same_on_all_ranks changes tensors in place, and got a {type(value).__name__}.")
+    return sharing(sums, maxima)
 
 
 def guard_jit() -> None:

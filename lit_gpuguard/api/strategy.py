@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 from lit_gpuguard import upstream
 from lit_gpuguard.api.functions import guard_jit
@@ -20,6 +20,7 @@ from lit_gpuguard.settings import (
     parse_group_timeout,
     reject_unknown_keys,
 )
+from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.terminal import in_notebook
 
 REGISTERED: dict[str, dict[str, Any]] = {
@@ -80,6 +81,17 @@ class GuardedDDP(_DDPStrategy):
 
         join(self, super().setup_environment)
 
+    def _wrap(self, make: Callable[[Any], Any], model: Any) -> Any:
+        if not self._is_guarded:
+            return make(model)
+        from lit_gpuguard.rank import ddp as wrappers
+        from lit_gpuguard.replicas import follower
+
+        contained(wrappers.follow)()
+        ddp = make(model)
+        contained(follower.follow)(ddp)
+        return ddp
+
 
 class SafeDDPLogic(GuardedDDP):
     """A ``DDPStrategy`` whose runs end with a verdict instead of hanging.
@@ -130,6 +142,9 @@ class SafeDDPLogic(GuardedDDP):
             patches.patch_entries()
             # The launcher keeps its class, which Lightning tests for.
             self.launcher.launch = functools.partial(launch, self)
+
+    def _setup_model(self, model: Any) -> Any:
+        return self._wrap(upstream.SETUP_MODEL.of(super()), model)
 
     def on_train_start(self) -> None:
         self._progress.train_start()

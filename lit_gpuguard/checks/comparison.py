@@ -13,6 +13,7 @@ from lit_gpuguard.checks.mixed_metrics import MixedMetrics
 from lit_gpuguard.checks.replicas import Replicas
 from lit_gpuguard.checks.slow_rank import SlowRank
 from lit_gpuguard.checks.spoilt_run import SpoiltRun
+from lit_gpuguard.checks.wasted_data import SameBatches, SameOrder
 
 
 class Check(Protocol):
@@ -28,6 +29,8 @@ class Checks:
             SpoiltRun(),
             MixedMetrics(),
             Replicas(),
+            SameBatches(),
+            SameOrder(),
             self.slow_rank,
             MemoryGrowth(),
             PeersGpu(),

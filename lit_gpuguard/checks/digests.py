@@ -9,11 +9,12 @@ from collections import deque
 from typing import Any
 
 from lit_gpuguard import upstream
-from lit_gpuguard.checks.loop import CheckedLoop
+from lit_gpuguard.checks.loop import CheckedLoop, list_trained
 from lit_gpuguard.checks.measurements import AFTER_TRAINING, Digest
-from lit_gpuguard.checks.model_state import as_ddp, name_parameters
+from lit_gpuguard.checks.model_state import name_parameters
 from lit_gpuguard.checks.readings import Readings
 from lit_gpuguard.rank import cuda
+from lit_gpuguard.rank import ddp as wrappers
 from lit_gpuguard.rank.call import Task
 from lit_gpuguard.system.boundary import contained
 
@@ -26,8 +27,8 @@ class DigestTask(Task):
     def __init__(self, loop: CheckedLoop, readings: Readings) -> None:
         self.done: deque[Digest] = deque(maxlen=64)
         self._loop, self._readings = loop, readings
-        self._first_batch = self._point = self._wrapper = 0
-        self._frozen: set[int] = set()
+        self._first_batch = self._point = 0
+        wrappers.follow()
 
     def start(self, batch: int) -> None:
         self.due = self._first_batch = batch
@@ -45,20 +46,24 @@ class DigestTask(Task):
         self._take(AFTER_TRAINING)
 
     def _take(self, point: int) -> None:
-        model, optimizers = self._loop.replica()
-        ddp = as_ddp(model)
-        if ddp is None or _differs_on_purpose(ddp, optimizers):
+        optimizers = self._loop.list_optimizers()
+        found = [wrapper for model in self._loop.list_replicas() if (wrapper := wrappers.find(model))]
+        found = [wrapper for wrapper in found if not _differs_on_purpose(wrapper, optimizers)]
+        if not found:
             return
-        known = upstream.DDP_PARAMETERS.of(ddp)
-        if id(ddp) != self._wrapper:
-            self._wrapper, self._frozen = id(ddp), {id(p) for p in known if not p.requires_grad}
-        synced = {id(p) for p in known if not (p.requires_grad and id(p) in self._frozen)}
-        # A frozen network that is added later, perhaps by one rank alone, is no part of the training.
-        parameters = {name: p for name, p in name_parameters(ddp).items() if p.requires_grad or id(p) in synced}
-        parameters = {name: p for name, p in parameters.items() if _is_plain(p)}
-        shapes = {name: str(list(parameter.shape)) for name, parameter in parameters.items()}
-        unsynced = [name for name, parameter in parameters.items() if id(parameter) not in synced]
-        keep = functools.partial(self._keep, Digest(point, self._loop.step, shapes, unsynced))
+        is_trainer = hasattr(self._loop, "trainer")
+        digest = Digest(point, self._loop.step, {}, [], [], 0, _list_settings(optimizers), is_trainer)
+        trained, parameters = set(map(id, list_trained(optimizers))), {}
+        for number, wrapper in enumerate(found):
+            for name, parameter in name_parameters(wrapper.find_ddp()).items():
+                # A network that is added later and not trained, perhaps by one rank alone, is no part of the model.
+                if _is_plain(parameter) and (wrapper.knows(parameter) or id(parameter) in trained):
+                    name = f"{name} of model {number + 1}" if number else name
+                    parameters[name], digest.values[name] = parameter, str(list(parameter.shape))
+                    digest.unsynced.extend([name] * (parameter.requires_grad and not wrapper.reduces(parameter)))
+                    digest.moved.extend([name] * (id(parameter) in wrapper.moved))
+            digest.unsynced.extend(wrapper.changed_apart)
+        keep = functools.partial(self._keep, digest._replace(reductions=sum(wrapper.reductions for wrapper in found)))
         self._readings.start(list(map(_add_up_bits, parameters.values())), keep)
         self._readings.collect()
 
@@ -82,7 +87,16 @@ def _is_plain(parameter: Any) -> bool:
     return is_dense and not parameter.is_quantized and parameter.device.type in ("cpu", "cuda")
 
 
-def _differs_on_purpose(ddp: Any, optimizers: list[Any]) -> bool:
-    """Local SGD averages the parameters only now and then, and a smaller group has only some ranks as its replicas."""
+def _list_settings(optimizers: list[Any]) -> dict[str, float]:
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    numbered = ((f"{number} {name}", value) for number, group in enumerate(groups) for name, value in group.items())
+    return {name: float(value) for name, value in numbered if isinstance(value, float)}
+
+
+def _differs_on_purpose(wrapper: wrappers.Wrapper, optimizers: list[Any]) -> bool:
+    """Local SGD averages the parameters only now and then, and ``join`` lets ranks stop early."""
     is_local_sgd = any(hasattr(optimizer, "averager") for optimizer in optimizers)
-    return is_local_sgd or ddp.process_group.size() != sys.modules["torch.distributed"].get_world_size()
+    is_local_sgd |= any(
+        hasattr(part, "start_localSGD_iter") for _, args, kwargs in wrapper.hooks for part in (*args, *kwargs.values())
+    )
+    return is_local_sgd or not wrapper.is_of_all or upstream.JOIN_CONFIG.of(wrapper.find_ddp()).enable

@@ -28,8 +28,15 @@ class CheckedLoop(Protocol):
     def list_owners(self) -> dict[str, Any]:
         """The objects that hold the training's state, by the user's names for them."""
 
-    def replica(self) -> tuple[Any, list[Any]]:
-        """The model that all ranks should hold alike, or ``None``, and its optimizers."""
+    def list_replicas(self) -> list[Any]:
+        """The models that all ranks should hold alike."""
+
+    @property
+    def passes(self) -> int:
+        """A count that rises with each batch of training."""
+
+    @property
+    def may_be_training(self) -> bool: ...
 
 
 def list_trained(optimizers: list[Any]) -> list[Any]:

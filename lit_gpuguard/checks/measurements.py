@@ -28,6 +28,22 @@ class Digest(NamedTuple):
     values: dict[str, str]
     unsynced: list[str]
     """The parameters that DDP does not know, and so never reduces."""
+    moved: list[str]
+    """Those that have been on another device or of another type, which takes DDP's hook off them."""
+    reductions: int
+    """How many backward passes DDP has reduced."""
+    settings: dict[str, float]
+    """The optimizers' numbers, such as the learning rate."""
+    is_trainer: bool
+
+
+class Data(NamedTuple):
+    """What a rank's training loaders have given."""
+
+    first_batches: Optional[str]
+    """Their fingerprints, if all could be read."""
+    repeats_order: bool
+    lacks_epoch: bool
 
 
 BEFORE_TRAINING, AFTER_TRAINING = 0, -1
@@ -79,6 +95,7 @@ class Measurements:
     digests: list[Digest] = field(default_factory=list)
     glances: list[Glance] = field(default_factory=list)
     spoilt: Optional[Spoilt] = None
+    data: Optional[Data] = None
     memory: Optional[MemoryUse] = None
     gpu: Optional[str] = None
     """As ``cuda.name_gpu`` gives it."""
@@ -89,7 +106,7 @@ class Measurements:
 
     @property
     def has_news(self) -> bool:
-        return bool(self.reductions or self.digests or self.glances or self.spoilt or self.memory)
+        return bool(self.reductions or self.digests or self.glances or self.spoilt or self.memory or self.data)
 
 
 class SilentFault(NamedTuple):

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from lit_gpuguard.checks.batches import BatchWatch
 from lit_gpuguard.checks.digests import DigestTask
 from lit_gpuguard.checks.glances import Glances
 from lit_gpuguard.checks.loop import CheckedLoop
@@ -32,6 +33,7 @@ class Measurer:
         self.finite = FiniteWatch(loop, self._readings)
         self.memory = MemoryWatch(loop, len(local_ranks or (rank,)))
         self.glances = Glances() if world_size > 1 else None
+        self._batches = BatchWatch(loop) if world_size > 1 else None
         self._sender = (rank, world_size, next(_calls[world_size]))
         self._reductions: deque[Reduction] = deque(maxlen=_MOST_UNSENT_REDUCTIONS)
         self._numbers = itertools.count()
@@ -54,6 +56,7 @@ class Measurer:
         news = Measurements(*self._sender, reductions, lines, _drain(self.digests.done), spoilt=self.finite.spoilt)
         news.glances = _drain(self.glances.done) if self.glances else []
         news.memory, self.memory.latest = self.memory.latest, None
+        news.data = self._batches.take() if self._batches else None
         return news
 
 

@@ -47,3 +47,9 @@ def advise_on_call(call: Collective, same_operation: bool, is_to_blame: bool) ->
     if call.rank_check:
         return [f"{rule} Move the call out of the rank check `{call.rank_check}`."]
     return [f"{rule} Find why only some ranks reach this line."]
+
+
+CHANGE_ALIKE = (
+    "Make the change on every rank, inside `with same_on_all_ranks(sum=[gradient_sums, counts], max=[radii]):` from "
+    "lit_gpuguard, naming the statistics that decide it. SafeDDP then goes on reducing it; stock DDP does not."
+)

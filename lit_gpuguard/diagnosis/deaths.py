@@ -51,6 +51,10 @@ def explain_exception(ranks: list[Rank], peers: Sequence[Rank] = ()) -> Verdict:
     return memory.explain_shortage(verdict, first_rank, first) if known and known.is_lack_of_memory else verdict
 
 
+def is_ddps_error(failure: Failure) -> bool:
+    return bool(_UNUSED_PARAMETERS.search(failure.message))
+
+
 def explain_kill(ranks: list[Rank]) -> Verdict:
     """Blame the ranks that died together with the first. A launcher ends the peers of a dead rank a moment later."""
     exits = {rank.rank: rank.exit for rank in ranks if rank.exit}

@@ -189,6 +189,8 @@ class TrainingRecord(NamedTuple):
     """Those that its last backward pass left without a gradient, where DDP expects one for each."""
     unused_metrics: tuple[str, ...] = ()
     """Those that it has not updated since they were last reset."""
+    changed_apart: tuple[str, ...] = ()
+    """The parameters that it has replaced, resized or removed, and its peers not in the same way."""
 
 
 class GpuLoad(str, Enum):

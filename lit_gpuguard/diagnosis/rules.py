@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from lit_gpuguard.diagnosis import deaths, departures, differences, stacks, stalls
+from dataclasses import replace
+
+from lit_gpuguard.diagnosis import advice, deaths, departures, differences, stacks, stalls
 from lit_gpuguard.diagnosis.departures import How
 from lit_gpuguard.diagnosis.divergence import explain_conflict, explain_cycle, explain_shift
 from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Evidence, Rank
@@ -10,7 +12,7 @@ from lit_gpuguard.diagnosis.ordering import explain_order
 from lit_gpuguard.diagnosis.uneven import find_uneven_inputs
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.wait_graph import WaitGraph
-from lit_gpuguard.diagnosis.words import name_ranks
+from lit_gpuguard.diagnosis.words import name_ranks, name_some
 from lit_gpuguard.system import log
 
 _FIRST_CALLS = 8
@@ -26,8 +28,8 @@ def diagnose(evidence: Evidence) -> Verdict:
     except Exception as error:
         log.debug("a rule has failed", exc_info=error)
         summary = "The job has failed or stands still, and the guard's own rules failed to say why."
-        advice = "Compare the ranks' stacks in the dumps. Please report this fault of the guard, with report.json."
-        verdict = Verdict(Cause.UNKNOWN, [], summary, [advice], details=[f"The rules raised {error!r}."])
+        fix = "Compare the ranks' stacks in the dumps. Please report this fault of the guard, with report.json."
+        verdict = Verdict(Cause.UNKNOWN, [], summary, [fix], details=[f"The rules raised {error!r}."])
     verdict.details.extend(evidence.notes)
     return verdict
 
@@ -44,8 +46,19 @@ def apply_rules(evidence: Evidence) -> Verdict:
     )
     has_finished_early = verdict.cause is Cause.RANK_EXITED and not any(map(departures.has_failed, evidence.ranks))
     if verdict.cause is Cause.COLLECTIVE_MISMATCH or has_finished_early:
-        return differences.refine(verdict, evidence, waits.conflict() or departures.last_calls_conflict(evidence))
-    return verdict
+        verdict = differences.refine(verdict, evidence, waits.conflict() or departures.last_calls_conflict(evidence))
+    return _note_changed_parameters(verdict, evidence)
+
+
+def _note_changed_parameters(verdict: Verdict, evidence: Evidence) -> Verdict:
+    """DDP then misses their gradients. Its own advice, find_unused_parameters, would hide that the ranks differ."""
+    names = [name for rank in evidence.ranks if rank.record for name in rank.record.changed_apart]
+    failures = [rank.failure for rank in evidence.ranks if rank.failure]
+    is_ddps = any(stacks.in_torch_call(failure.frames) or deaths.is_ddps_error(failure) for failure in failures)
+    if not names or not (is_ddps or verdict.cause is Cause.COLLECTIVE_MISMATCH):
+        return verdict
+    detail = f"Before that, the ranks did not all change {name_some(list(dict.fromkeys(names)))} in the same way."
+    return replace(verdict, details=[detail], advice=[advice.CHANGE_ALIKE])
 
 
 def _first_departure(evidence: Evidence, waits: WaitGraph) -> Verdict | None:

@@ -15,7 +15,7 @@ _FRAMEWORK = re.compile(
     _LIGHTNING
     + r"|/torch/((distributed|nn|autograd|utils|optim|cuda|multiprocessing|amp)/|_\w+[/.]|serialization\.py)"
     + r"|/torchmetrics/(metric\.py|utilities/)|/torchinductor_[^/]*/"
-    + r"|/lit_gpuguard/(api|frameworks|checks|non_finite|recovery|launchers|rank|link|system|jit|gpu|cli)/"
+    + r"|/lit_gpuguard/(api|frameworks|checks|non_finite|recovery|replicas|launchers|rank|link|system|jit|gpu|cli)/"
     + r"|/lit_gpuguard/(__main__|upstream|fabric|threestudio)\.py"
     + r"|/lit_gpuguard/(plugin|rescue|threestudio)/"  # in the reports of 0.1 and 0.2
     + r"|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|^<(frozen |eval_with_key)"
@@ -29,7 +29,9 @@ _INSTALLED = re.compile(r"/(site|dist)-packages/|/bin/[^/.]+$|^<(string|decorato
 _BLOCKING_CALL = re.compile(r"\.(wait|synchronize|item|cpu|tolist|numpy)\(")
 _WAIT_FOR_WORK = re.compile(r"\.wait\(\s*\)")
 _CLOSING_HOOKS = {"on_save_checkpoint", "on_train_epoch_end", "on_train_end", "on_fit_end", "teardown"}
-_GUARDS_WRAPPER = re.compile(r"/lit_gpuguard/(rank/(call_wrappers|step_hooks|refusal)|system/(patching|boundary))\.py$")
+_GUARDS_WRAPPER = re.compile(
+    r"/lit_gpuguard/(rank/(call_wrappers|step_hooks|refusal|ddp)|system/(patching|boundary))\.py$"
+)
 _ASYNC_OPTION = re.compile(r"async_op\s*=\s*(?!\s|False)")
 _LOGGER = re.compile(r"/(tensorboardX?|wandb|mlflow|comet_ml|neptune\w*|clearml|aim|sentry_sdk)/|/tqdm/_monitor\.py")
 _PROGRAM_CALL = re.compile(r"\bsystem\(|\bstdin\.write\(")

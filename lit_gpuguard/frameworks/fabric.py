@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -17,7 +16,6 @@ from lit_gpuguard.frameworks.own_loop import CheckedOwnLoop
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import collectives, groups, jobs, subprocesses
-from lit_gpuguard.rank.call import GuardedCall
 from lit_gpuguard.rank.outputs import find_instances
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.rank.training import find_is_compiling
@@ -29,44 +27,17 @@ _is_compiling = find_is_compiling()
 
 
 class FabricLoop(CheckedOwnLoop):
-    """The digests go by the optimizers that Fabric has set up. Another one may be stepped on one rank alone."""
-
     makes_group = True
 
     def __init__(self, strategy: Any, spec: JobSpec) -> None:
         super().__init__(spec, strategy.global_rank)
         self.strategy = strategy
-        self._model: Callable[[], Any] = lambda: None
-        self._stepping: list[Any] = []
-        self._shared_steps = 0
-        self._call = GuardedCall()
-        if strategy.world_size > 1 and self.measurer is not None:
-            self._call.tasks = [self.measurer.digests]
-        self._call.start(0)
-
-    def replica(self) -> tuple[Any, list[Any]]:
-        return self._model(), self._stepping
 
     def list_loggers(self) -> list[Any]:
         """A strategy does not know its ``Fabric``."""
         kinds = [sys.modules[name].Fabric for name in ("lightning.fabric", "lightning_fabric") if name in sys.modules]
         own = [fabric for fabric in find_instances(*kinds) if fabric.strategy is self.strategy]
         return [logger for fabric in own for logger in fabric.loggers]
-
-    @contained
-    def note_model(self, ddp: Any) -> None:
-        if self._model() is None:
-            self._model = weakref.ref(ddp)
-
-    @contained
-    def before_optimizer_step(self, optimizer: Any) -> None:
-        """For the tasks, each of these steps is a batch."""
-        if self._shared_steps >= self._call.due:
-            self._stepping = [optimizer]
-            self._call.before_batch(self._shared_steps)
-            self._call.after_batch()
-            self._stepping = []
-        self._shared_steps += 1
 
 
 class _FabricLaunch(Launch):

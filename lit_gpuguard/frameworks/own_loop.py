@@ -9,10 +9,13 @@ import threading
 import weakref
 from typing import Any, Callable
 
+from lit_gpuguard.checks.loop import list_trained
 from lit_gpuguard.checks.measurer import Measurer
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.link.messages import JobSpec
+from lit_gpuguard.rank import ddp as wrappers
 from lit_gpuguard.rank import frames
+from lit_gpuguard.rank.call import GuardedCall
 from lit_gpuguard.rank.training import OwnLoop
 
 
@@ -21,6 +24,7 @@ class CheckedOwnLoop(OwnLoop):
 
     last_step = math.inf
     steps_in_epoch = 0
+    may_be_training = True
 
     def __init__(self, spec: JobSpec, rank: int) -> None:
         super().__init__()
@@ -29,6 +33,12 @@ class CheckedOwnLoop(OwnLoop):
         self._measurer = Measurer(self, rank, spec.world_size, spec.local_ranks) if spec.settings.checks else None
         if self._measurer is not None:
             self.after_step.tasks += [self._measurer.finite, self._measurer.memory]
+        self.passes = self._stepped_passes = self._step_before = 0
+        self._before_backward = GuardedCall()
+        """Its tasks count each backward pass that follows a step. Only then is a sharded optimizer surely done."""
+        if self._measurer is not None and spec.world_size > 1:
+            self._before_backward.tasks.append(self._measurer.digests)
+        self._before_backward.start(0)
 
     @property
     def measurer(self) -> Measurer | None:
@@ -44,6 +54,12 @@ class CheckedOwnLoop(OwnLoop):
     def run_backward(self, roots: list[Any], backward: Callable[[], None]) -> None:
         if self._measurer is not None and len(roots) == 1 and roots[0].numel() == 1:
             self._measurer.finite.keep_loss(self.step, roots[0].detach())
+        self.passes += 1
+        if self.step != self._step_before or self.passes == 1:
+            if self._stepped_passes >= self._before_backward.due:
+                self._before_backward.before_batch(self._stepped_passes)
+                self._before_backward.after_batch()
+            self._stepped_passes, self._step_before = self._stepped_passes + 1, self.step
         super().run_backward(roots, backward)
 
     def note_optimizer_step(self, optimizer: Any) -> None:
@@ -63,5 +79,8 @@ class CheckedOwnLoop(OwnLoop):
         scopes = [*(frame.f_globals for frame in own[:1]), *(frame.f_locals for frame in reversed(own))]
         return {name: value for scope in scopes for name, value in list(scope.items()) if not name.startswith("__")}
 
-    def replica(self) -> tuple[Any, list[Any]]:
-        return None, []
+    def list_replicas(self) -> list[Any]:
+        """A wrapper that no optimizer trains may belong to an earlier fit."""
+        trained = list_trained(self.list_optimizers())
+        found = [wrapper for wrapper in wrappers.list_all() if any(map(wrapper.knows, trained)) or wrapper.reductions]
+        return [wrapper.find_ddp() for wrapper in found]

@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from lit_gpuguard.diagnosis.evidence import Collective, History, Stack
+from lit_gpuguard.diagnosis.evidence import Collective, History, Stack, TrainingRecord
 from lit_gpuguard.link.messages import JobSpec, Stacks, StoreAddress
 from lit_gpuguard.rank import call_wrappers, collectives, cuda, flight_recorder, frames, groups
+from lit_gpuguard.rank import ddp as wrappers
 from lit_gpuguard.rank.side_calls import SideCalls
 from lit_gpuguard.rank.training import NO_TRAINING, Training
 from lit_gpuguard.system import log
@@ -117,6 +118,8 @@ class Inspector:
         history.loops = self.training.loops(stack)
         if full or not may_query_gpu:  # a final history may be all that is left of the rank
             history.record = self.training.record(stack)
+            if apart := tuple(name for wrapper in wrappers.list_all() for name in wrapper.changed_apart):
+                history.record = (history.record or TrainingRecord())._replace(changed_apart=apart)
         if full:
             variables = dict(os.environ).items()
             history.environment = {name: value for name, value in variables if _SHOWN_VARIABLES.fullmatch(name)}

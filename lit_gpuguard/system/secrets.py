@@ -24,7 +24,8 @@ _known_values: set[str] = set()
 # By place
 
 _SECRET_NAME = (
-    r"(?:pass(?:word|wd|phrase)|(?<![a-z])(?<!ward )(?:pass|pwd|pw|auth|sig|sas|dsn)|secrets?|credentials?|signature|cookie"
+    r"(?:pass(?:word|wd|phrase)|(?<![a-z])(?<!ward )(?:pass|pwd|pw|auth|sig|sas|dsn)"
+    r"|secrets?|credentials?|signature|cookie"
     r"|(?<!pad_)(?<![be]os_)(?<!unk_)(?<!mask_)(?<!cls_)(?<!per_)token|access[_-]?key[_-]?id"
     r"|(?:api|access|secret|private|account|auth|wandb|license)[_-]?key|(?-i:(?<=[A-Z]_)KEY))"
 )

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Optional
 
 import pytest
-from harness import LIGHTNING, PROGRAMS, TORCH, line_of
+from harness import GPUGUARD, LIGHTNING, PROGRAMS, TORCH, line_of, torchrun
 
 MISTAKES = PROGRAMS / "mistakes.py"
 MISMATCH, UNEVEN, EXCEPTION = "collective_mismatch", "uneven_inputs", "rank_exception"
@@ -58,9 +58,14 @@ ANSWERS = {
 WARNINGS = {
     "KeysDiffer": ("mixed metrics", "`psnr_indoor` and `psnr_outdoor` as one value", "drop sync_dist=True"),
     "KeysInOwnOrder": ("mixed metrics", "`depth` and `normal` as one value in step 0", "in the same order"),
-    "Densifies": ("replicas differ", "`means`, first seen at step 8", "self.trainer.strategy.configure_ddp()"),
+    "Densifies": ("replicas differ", "`means`, first seen at step 8", "same_on_all_ranks"),
+    "PlainBackward": ("replicas differ", "reduced no gradient", "self.manual_backward(loss)"),
+    "MovedAndBack": ("replicas differ", "moved to another device", "move a copy"),
+    "OwnPlateau": ("replicas differ", "`lr` is", "sync_dist=True"),
+    "WholeStream": ("same batches", "islice"),
+    "SeedsEachEpoch": ("same order", "add the epoch to its seed"),
     "InitialisesLate": ("replicas differ", "`net.weight`, first seen at step 0", "broadcast(parameter.data, src=0)"),
-    "OwnLearningRate": ("replicas differ", "stepped it differently", "values that all ranks share"),
+    "OwnLearningRate": ("replicas differ", "`lr` is", "values that all ranks share"),
 }
 
 
@@ -107,6 +112,49 @@ def test_a_silent_mistake_gets_one_warning_and_its_fix_works(lab, name, device):
     assert all(phrase in warning for phrase in phrases), warning
     assert marked_line(name) is None or f"mistakes.py:{marked_line(name)} in" in warning
     assert_fix_works(lab, name, device)
+
+
+def test_a_dummy_loader_may_give_every_rank_the_same(lab):
+    lab.assert_healthy(lab.run(MISTAKES, "DummyLoader"))
+
+
+OWN_LOOP = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader, DistributedSampler
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model, points = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 1)), torch.randn(96, 6)
+optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.01)
+if sys.argv[1] == "bypass":
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+sampler, previews = DistributedSampler(points), iter(DataLoader(points))
+for epoch in range(4):
+    sampler.set_epoch(epoch * (sys.argv[1] != "one epoch"))
+    next(previews)
+    for batch in DataLoader(points, 4, sampler=sampler):
+        optimizer.zero_grad()
+        (model.module if sys.argv[1] == "bypass" else model)(batch).square().mean().backward()
+        optimizer.step()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    ("variant", "kind", "fix"),
+    [
+        ("bypass", "replicas differ", "Call the DDP wrapper"),
+        ("one epoch", "same order", "set_epoch"),
+        ("fixed", "", ""),
+    ],
+)
+def test_a_plain_loop_gets_the_warnings_too(lab, variant, kind, fix):
+    job = lab.run(*GPUGUARD, "run", "--", *torchrun(2), lab.script(OWN_LOOP), variant)
+    if kind:
+        assert fix in lab.assert_warning(job, kind)
+    else:
+        lab.assert_healthy(job)
 
 
 @pytest.mark.oldest

@@ -44,6 +44,8 @@ def oldest(*values):
         ({"trainer": {"val_check_interval": 3}}, 11),
         ({"variant": "manual"}, 6),
         ({"variant": "densify"}, 12),
+        ({"variant": "densify", "ranks": 3}, 12),
+        ({"variant": "wraps anew"}, 12),
         ({"variant": "hook collective"}, 11),
         ({"ranks": 1}, 21),
     ],

@@ -4,6 +4,8 @@ A comment like ``# <name>`` marks the line that the verdict or the warning must 
 """
 
 import contextlib
+import copy
+import itertools
 import sys
 
 import lightning.pytorch as pl
@@ -14,6 +16,7 @@ from common import Base, Stream, loader, make_trainer, points
 from torch.utils.checkpoint import checkpoint
 
 import lit_gpuguard
+from lit_gpuguard import same_on_all_ranks
 
 FIXED = "fixed" in sys.argv
 
@@ -329,11 +332,78 @@ class Densifies(Mistake):
 
     def on_train_batch_end(self, outputs, batch, index):
         if self.global_step == 5:
-            self.means = torch.nn.Parameter(self.means.detach()[[0, 1, 2, 2]])
+            with same_on_all_ranks() if FIXED else contextlib.nullcontext():
+                jitter = torch.randn(4, 6).to(self.device)
+            self.means = torch.nn.Parameter(self.means.detach() + jitter)
             self.trainer.optimizers[0].add_param_group({"params": [self.means]})
-            if FIXED:
-                self.trainer.strategy.model = self
-                self.trainer.strategy.configure_ddp()
+
+    def on_train_start(self):
+        torch.manual_seed(self.global_rank)
+
+
+class PlainBackward(Mistake):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch)) if FIXED else self.loss(batch).backward()
+        self.optimizers().step()
+
+
+class MovedAndBack(Mistake):
+    def on_train_batch_end(self, outputs, batch, index):
+        if self.global_step == 5:
+            (copy.deepcopy(self.net) if FIXED else self.net).to("cpu", torch.double).to(self.device, torch.float)
+
+
+class OwnPlateau(Mistake):
+    def training_step(self, batch, index):
+        self.log(
+            "own", float(-self.global_step if self.global_rank else 1), on_epoch=True, on_step=False, sync_dist=FIXED
+        )
+        return self.loss(batch)
+
+    def options(self):
+        return {"max_epochs": 4}
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "own"}
+
+
+class Samples(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return itertools.islice(points(96), rank, None, world_size) if FIXED else iter(points(96))
+
+
+class WholeStream(Mistake):
+    def run(self):
+        make_trainer().fit(self, torch.utils.data.DataLoader(Samples(), 4))
+
+
+class DummyLoader(Mistake):
+    """Healthy: the loader only counts the steps."""
+
+    def training_step(self, batch, index):
+        return self.loss(points(4, 100 * self.global_rank + index).to(self.device))
+
+    def run(self):
+        steps = [(index, torch.zeros(3)) for index in range(48)]
+        make_trainer(use_distributed_sampler=False).fit(self, torch.utils.data.DataLoader(steps, 4))
+
+
+class SeedsEachEpoch(Mistake):
+    def on_train_epoch_start(self):
+        self.generator.manual_seed(self.global_rank + 10 * self.current_epoch * FIXED)
+
+    def run(self):
+        self.generator = torch.Generator()
+        shuffled = loader(shuffle=True, generator=self.generator)
+        make_trainer(use_distributed_sampler=False, max_epochs=5).fit(self, shuffled)
 
 
 class InitialisesLate(Mistake):

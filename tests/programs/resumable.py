@@ -27,7 +27,7 @@ DEFAULTS = {
     "start": "fork",
     "ranks": 2,
     "data": "shuffled",  # or "workers", "stateful", "stream", "two"
-    "variant": None,  # or "manual", "densify", "hook collective", "sharded"
+    "variant": None,  # or "manual", "densify", "wraps anew", "hook collective", "sharded"
     "saves_every": None,
     "ckpt_path": None,
     "faults": [],  # of [function here or in faults.py, point, rank, step]
@@ -142,11 +142,12 @@ class Model(Base):
             self.optimizers().zero_grad()
 
     def on_train_batch_end(self, outputs, batch, index):
-        if options.variant == "densify" and self.global_step % 5 == 0:
+        if options.variant in ("densify", "wraps anew") and self.global_step % 5 == 0:
             self.set_means(self.means.detach().repeat(8, 1))
             optimizer = self.trainer.optimizers[0]
             optimizer.state.pop(optimizer.param_groups[0]["params"][0])
             optimizer.param_groups[0]["params"][0] = self.means
+        if options.variant == "wraps anew" and self.global_step % 5 == 0:
             self.trainer.strategy.model = self
             self.trainer.strategy.configure_ddp()
         reach("batch_end", self)

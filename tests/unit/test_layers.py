@@ -27,10 +27,11 @@ MAY_IMPORT = {
     "checks": {*BASE, "rank", "non_finite"},
     "non_finite": {*BASE, "rank", "checks"},
     "recovery": {*BASE, "launchers", "rank"},
+    "replicas": {*BASE, "rank", "checks", "recovery"},
     "jit": {*BASE, "rank"},
     "sentinel": {*RUNTIME, "supervisor", "report", "gpu", "alerts"} - {"rank"},
     "frameworks": {*RUNTIME, "api", "jit", "gpu", "pytorch_lightning"},
-    "api": {*RUNTIME, "frameworks", "jit", "gpu"},
+    "api": {*RUNTIME, "frameworks", "jit", "gpu", "replicas"},
 }
 PURE = {"__future__", "collections", "dataclasses", "enum", "functools", "itertools", "math", "re", "typing"}
 PURE |= {"statistics"}
@@ -77,7 +78,7 @@ def test_only_one_file_patches_the_trainers_loops():
 
 
 JUDGEMENTS = ["checks/comparison", "checks/mixed_metrics", "checks/replicas", "checks/slow_rank", "recovery/retry"]
-JUDGEMENTS += ["checks/growth", "checks/memory_faults", "checks/spoilt_run"]
+JUDGEMENTS += ["checks/growth", "checks/memory_faults", "checks/spoilt_run", "checks/wasted_data"]
 
 
 @pytest.mark.parametrize("layer", ["diagnosis", "supervisor", *JUDGEMENTS])

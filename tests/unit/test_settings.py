@@ -19,7 +19,7 @@ def test_the_public_names():
     assert all(issubclass(exported[name], lit_gpuguard.GPUGuardError) for name in errors)
     assert set(exported) - errors == {
         *("SafeDDP", "HangWatchdog", "JITPrebuild", "DeviceGuard", "EvenSteps"),
-        *("prebuild", "guard_jit", "expect_slow", "apply_nccl_preset", "claim_gpus"),
+        *("prebuild", "guard_jit", "expect_slow", "apply_nccl_preset", "claim_gpus", "same_on_all_ranks"),
     }
 
 

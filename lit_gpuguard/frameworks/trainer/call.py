@@ -113,11 +113,18 @@ class TrainerCall(GuardedCall):
         dataset = getattr(trainer.train_dataloader, "dataset", None)
         return {"": trainer.lightning_module, **callbacks, "datamodule": trainer.datamodule, "dataset": dataset}
 
-    def replica(self) -> tuple[Any, list[Any]]:
+    def list_replicas(self) -> list[Any]:
         strategy = self.trainer.strategy
-        if upstream.MODEL_AVERAGER.find(strategy) is not None:  # Lightning's own local SGD
-            return None, []
-        return strategy.model, self.trainer.optimizers
+        is_local_sgd = upstream.MODEL_AVERAGER.find(strategy) is not None  # Lightning's own
+        return [] if is_local_sgd else [strategy.model]
+
+    @property
+    def passes(self) -> int:
+        return self.batches.completed
+
+    @property
+    def may_be_training(self) -> bool:
+        return not (self.trainer.evaluating or self.trainer.sanity_checking or self.trainer.predicting)
 
     def record(self, stack: Stack) -> TrainingRecord:
         """What the rank has logged and left unused. The reporter thread asks for it."""
