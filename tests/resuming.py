@@ -16,8 +16,8 @@ def start(lab, launcher=(), device="cpu", constants=EACH_STEP, env=None, **optio
 
 
 def undisturbed(lab, **options):
-    """The weights of stock Lightning. It leaves the folder empty."""
-    job = start(lab, guard=None, **options).wait()
+    """The weights of stock Lightning, unless that cannot train the variant. It leaves the folder empty."""
+    job = start(lab, guard="SafeDDP" if options.get("variant") == "densify" else None, **options).wait()
     weights = lab.weights()
     assert job.status == 0 and weights, job.output
     lab.clear()

@@ -93,8 +93,8 @@ def _repeats(epochs: list[_Epoch]) -> bool:
         return False
     if epochs[0].order is not None:
         return len({epoch.order for epoch in epochs}) == 1
-    starts = {tuple(epoch.batches[:_FIRST_BATCHES]) for epoch in epochs[:_EQUAL_EPOCHS]}
-    return len(starts) == 1 and len(epochs[0].batches) == _FIRST_BATCHES and None not in epochs[0].batches
+    starts = [epoch.batches for epoch in epochs if len(epoch.batches) == _FIRST_BATCHES and None not in epoch.batches]
+    return bool(starts) and starts.count(starts[-1]) >= _EQUAL_EPOCHS
 
 
 def _begin_epoch(sampler: Any, passes: int) -> _Epoch:

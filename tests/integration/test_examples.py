@@ -72,3 +72,17 @@ def test_the_demo_catches_its_fault(lab, fault):
 def test_the_demo_rescues_a_run(lab):
     job = lab.run(*GPUGUARD, "demo", "--fault=crash", "--restart")
     assert job.status == 0 and "resumed exactly" in job.output and "finished all 100 steps" in job.output, job.output
+
+
+def test_the_splatting_example_fits_its_picture_with_equal_replicas(lab):
+    job = lab.run(ROOT / "examples" / "splatting.py")
+    lab.assert_healthy(job)
+    first, second = re.findall(r"rank \d: (\d+) Gaussians, PSNR ([\d.]+)", job.output)
+    assert first == second and int(first[0]) > 50 and float(first[1]) > 25
+    assert (lab.folder / "splatting.ppm").stat().st_size > 48 * 48 * 3
+
+
+def test_the_nan_example_does_what_its_page_says(lab):
+    assert "step 20" in lab.assert_warning(lab.run(ROOT / "examples" / "nan_loss.py"), "NaN")
+    job = lab.run(ROOT / "examples" / "nan_loss.py", env={"GPUGUARD_ON_NAN": "stop"})
+    assert ".sqrt()" in lab.assert_verdict(job, "non_finite", [1], statuses=(1, 124))["verdict"]["location"]["code"]
