@@ -38,9 +38,11 @@ def explain_exception(ranks: list[Rank], peers: Sequence[Rank] = ()) -> Verdict:
         details.append(f"The current device of rank {first_rank.rank} was {first_rank.device}.")
     if _UNUSED_PARAMETERS.search(first.message) and (unused := describe_unused_parameters(ranks)):
         details.append(unused)
-    known = recognise("\n".join([str(first), *(frame.code for frame in first.frames)]))
+    known = recognise("\n".join([str(first), *(frame.code for frame in first.frames)]), first.frames)
     if known and known.cause in _BUILD_CAUSES and first.kind is not FailureKind.BUILD:
         known = None  # the user's own error, in words like those of a build
+    if known and known.shows and (shown := re.search(known.shows, first.message)):
+        details.append(shown[0].strip())
     cause = known.cause if known and known.cause in _BUILD_CAUSES else Cause.RANK_EXCEPTION
     advice = known.advice if known else "Fix this exception. Any errors from other ranks only follow from it."
     if _EMPTY_METRIC in first.message and (empty := describe_unused_metrics(ranks, [*ranks, *peers])):

@@ -20,6 +20,8 @@ WRONG_GPU_ADVICE = (
     'Pass map_location="cpu" to torch.load, which otherwise puts each tensor on the GPU that saved it. '
     'Write `self.device` in place of "cuda:0".'
 )
+_OTHER_PROGRAM_ADVICE = "End that process, or have a free GPU picked with `gpuguard run --gpus N` or claim_gpus()."
+_FRAGMENTS_ADVICE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or before torch 2.1 max_split_size_mb:128."
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _EVALUATION = re.compile(r"(?<![a-z])(val(idat[a-z]*)?|eval(uat[a-z]*)?|test)(?![a-z])")
 _EXPORT = re.compile(r"predict|export")
@@ -29,18 +31,38 @@ _LARGE_SHARE = 0.2
 def explain_shortage(verdict: Verdict, rank: Rank, failure: Failure) -> Verdict:
     """Make the verdict on an exception that tells of a lack of memory say more."""
     use = rank.memory
-    if use is None:  # as in a log
-        return verdict
     if not GPU_IS_FULL.search(str(failure)):
         return explain_host_shortage(verdict, rank)
     found = re.search(r"Tried to allocate ([\d.]+) (bytes|[KMG]iB)", failure.message)
     asked = int(float(found[1]) * _UNITS[found[2]]) if found else 0
-    detail, advice = _find_reason(rank, failure, use, asked)
     summary = f"{ranks_do(verdict.culprit_ranks, 'ran')} out of GPU memory" + (
         f", asking for {size(asked)}." if asked else "."
     )
+    if use is None:  # as in a log
+        return _explain_from_message(replace(verdict, summary=summary) if verdict.culprit_ranks else verdict, failure)
+    detail, advice = _find_reason(rank, failure, use, asked)
     held = f"Its tensors hold {size(use.gpu)} of the {size(use.gpu_capacity)} that it can have."
     return replace(verdict, summary=summary, details=[detail, *[held] * bool(use.gpu_capacity)], advice=[advice])
+
+
+def _explain_from_message(verdict: Verdict, failure: Failure) -> Verdict:
+    """From torch 2.1 it lists the GPU's processes. In a container it takes its own for a stranger, and says so."""
+
+    def read(pattern: str) -> list[tuple[float, str]]:
+        found = re.finditer(pattern.replace("SIZE", r"(?P<number>[\d.]+) (?P<unit>bytes|[KMG]iB)"), failure.message)
+        return [(float(match["number"]) * _UNITS[match["unit"]], match[0]) for match in found]
+
+    total = sum(taken for taken, _ in read(r"total capac\w+ of SIZE"))
+    others, unused = read(r"Process \d+ has SIZE"), read(r"SIZE is reserved by PyTorch but unallocated")
+    if read("this process has SIZE") and others and max(others)[0] >= _LARGE_SHARE * total:
+        detail, advice = f"Another program uses its GPU: {max(others)[1]}.", _OTHER_PROGRAM_ADVICE
+    elif total and unused and unused[0][0] >= _LARGE_SHARE * total:
+        detail, advice = f"{unused[0][1]}, in pieces that are each too small.", _FRAGMENTS_ADVICE
+    elif failure.frames:
+        return replace(verdict, advice=[_explain_size(failure, MemoryUse(0))[1]])
+    else:
+        return verdict
+    return replace(verdict, details=[*verdict.details, detail], advice=[advice])
 
 
 def explain_host_shortage(verdict: Verdict, rank: Rank) -> Verdict:
@@ -89,7 +111,7 @@ def _find_reason(rank: Rank, failure: Failure, use: MemoryUse, asked: int) -> tu
         listed = "; ".join(f"{user.name} holds {size(user.taken)}" for user in others[:3])
         return (
             f"Another program uses its GPU: {listed}.",
-            "End that program, or have a free GPU picked with `gpuguard run --gpus N` or claim_gpus().",
+            _OTHER_PROGRAM_ADVICE,
         )
     if use.growth is not None and use.growth.on_gpu and use.growth.total >= _LARGE_SHARE * use.gpu:
         detail, advice = explain_growth(use.growth)
@@ -98,7 +120,7 @@ def _find_reason(rank: Rank, failure: Failure, use: MemoryUse, asked: int) -> tu
     if asked and unused >= max(asked, _LARGE_SHARE * use.gpu_reserved):
         return (
             f"torch has {size(unused)} reserved and unused, in pieces that are each too small.",
-            "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or before torch 2.1 max_split_size_mb:128.",
+            _FRAGMENTS_ADVICE,
         )
     return _explain_size(failure, use)
 

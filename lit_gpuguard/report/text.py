@@ -35,7 +35,7 @@ TITLES = {
     Cause.NON_FINITE: "not finite",
     Cause.UNKNOWN: "cause unknown",
 }
-FIX_LABEL, CAUSE_LABEL, NOTHING_ENDED = "Fix: ", "Cause: ", "Nothing was ended."
+FIX_LABEL, CAUSE_LABEL, BLAME_LABEL, NOTHING_ENDED = "Fix: ", "Cause: ", "Culprit: ", "Nothing was ended."
 _MOST_ROWS = 10
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -50,6 +50,8 @@ def render(report: Report) -> str:
     verdict = report.verdict
     limit = f" Limit reached: {report.reason}." if report.reason else ""
     when = f" Time: {time_of_day(report.time)}." if report.time else ""
+    line = f" at {place(verdict.location)}" if verdict.location else ""
+    blame = f" {BLAME_LABEL}{name_ranks(verdict.culprit_ranks)}{line}." if verdict.culprit_ranks else ""
     blocks = [
         [f"gpuguard: {TITLES[verdict.cause]}. {verdict.summary}"],
         _table(verdict_rows(report)),
@@ -58,7 +60,7 @@ def render(report: Report) -> str:
         [
             *(_wrap(FIX_LABEL + advice) for advice in verdict.advice),
             *render_work(report.work).splitlines(),
-            f"  {CAUSE_LABEL}{verdict.cause.value}.{limit}{when}",
+            f"  {CAUSE_LABEL}{verdict.cause.value}.{blame}{limit}{when}",
         ],
     ]
     return harmless("\n\n".join("\n".join(block) for block in blocks if block) + "\n")

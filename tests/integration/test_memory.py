@@ -18,7 +18,7 @@ SOON = {"checks.growth._PATIENCE_S": 3}
         ("validation", "in validation or test", "lower resolution"),
         ("large", "the step itself", "Lower the batch size"),
         ("fragments", "reserved and unused", "expandable_segments"),
-        pytest.param("neighbour", "Another program uses its GPU", "End that program", marks=pytest.mark.virtual_gpus),
+        pytest.param("neighbour", "Another program uses its GPU", "End that process", marks=pytest.mark.virtual_gpus),
     ],
 )
 def test_the_verdict_says_where_the_memory_went(lab, name, detail, fix):

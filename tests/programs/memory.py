@@ -1,4 +1,4 @@
-"""Ways to use up a GPU's memory, and healthy lookalikes: ``memory.py NAME [full]``. With ``full`` the GPU has 200 MB."""
+"""Ways to use up a GPU's memory, and healthy lookalikes: ``memory.py NAME [full]``. A ``full`` GPU has 200 MB."""
 
 import collections
 import subprocess
@@ -31,9 +31,9 @@ class Model(Base):
 
     def training_step(self, batch, index):
         time.sleep(0.03)
-        self.trainer.should_stop = index == 250
+        self.trainer.should_stop = self.global_step == 250
         loss = self.loss(batch) + self.means[0].sum()
-        if NAME in ("outputs", "bounded") or (NAME == "cache" and index < 50):
+        if NAME in ("outputs", "bounded") or (NAME == "cache" and self.global_step < 50):
             self.kept.append(self.take(1))
         if NAME == "losses":
             self.kept.append((self.net(batch) * torch.ones(1, MIB // 4).to(batch)).square().mean())
@@ -56,6 +56,5 @@ if NAME == "neighbour":
     holds = "import sys, torch; kept = torch.empty(19 << 28, device='cuda'); print(flush=True); sys.stdin.read()"
     neighbour = subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     neighbour.stdout.readline()
-options = {"limit_train_batches": 3} if NAME == "validation" else {}
-trainer = make_trainer(devices=1, start="popen", max_epochs=10_000, max_steps=10**6, **options)
-trainer.fit(Model(), loader(2000), loader(4))
+trainer = make_trainer(devices=1, start="popen", max_epochs=10_000, max_steps=10**6)
+trainer.fit(Model(), loader(40), loader(4))

@@ -12,7 +12,7 @@ gpuguard: stall. Rank 1 has kept the others waiting for 5 min.
 
   Fix: Find what holds
        the lock.
-{}  Cause: rank_stalled. Time: 2026-12-26 03:12:45.
+{}  Cause: rank_stalled. Culprit: rank 1 at fit.py:31 in training_step. Time: 2026-12-26 03:12:45.
 {}  Ended 2 ranks. Dumps: gpuguard/20261226-031245-0a0a/
 {}"""
 KEPT_WORK = """\
@@ -86,6 +86,6 @@ def test_an_error_that_the_guard_quotes_and_outlives_is_no_failure():
 
 def test_a_one_line_verdict_points_to_its_report_and_yields_to_a_later_error():
     brief = "gpuguard: stall. Rank 1 has kept the others waiting for 5 min. Dumps: gpuguard/1-a/\n"
-    assert "explain gpuguard/1-a/`" in assert_reads_as(started(2) + brief, "rank_stalled", [1]).verdict.advice[0]
+    assert "explain gpuguard/1-a/`" in assert_reads_as(started(2) + brief, "rank_stalled", []).verdict.advice[0]
     assert_reads_as(started(2) + brief + traceback("KeyError: 3", 0), "rank_exception", [0])
     assert assert_reads_as(STALL + brief, "rank_stalled", [1]).verdict.advice == ["Find what holds the lock."]

@@ -37,7 +37,7 @@ def test_any_printed_verdict_reads_back():
     ],
 )
 def test_a_verdict_that_only_warned_yields_to_a_later_error(outcome, later, cause, ranks):
-    printed = f"gpuguard: stall. Ranks 2-4, 7 have made no progress.\n  Cause: rank_stalled.\n  {outcome}\n"
+    printed = f"gpuguard: stall. No progress.\n  Cause: rank_stalled. Culprit: ranks 2-4, 7.\n  {outcome}\n"
     assert_reads_as(printed + raised(later), cause, ranks)
 
 

@@ -6,14 +6,16 @@ import re
 
 from lit_gpuguard.diagnosis import deaths
 from lit_gpuguard.diagnosis.evidence import Evidence, Exit, Rank, Thread
-from lit_gpuguard.diagnosis.signatures import (
+from lit_gpuguard.diagnosis.known_errors import (
+    ANY_BUILD_ADVICE,
     BROKEN_GPU,
-    CRASHES,
+    BUILD_MEMORY_ADVICE,
     HOST_MEMORY_ADVICE,
     OOM_KILL,
     SHARED_MEMORY_ADVICE,
     Signature,
 )
+from lit_gpuguard.diagnosis.signatures import CRASHES
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.words import UNNAMED, ranks_do
 from lit_gpuguard.postmortem.logs import frames
@@ -172,15 +174,15 @@ def _weakness(error: LoggedError) -> tuple[bool, bool, bool, int]:
     known, is_cut_off = error.known, error.type == CUT_OFF
     is_broken_gpu = known == BROKEN_GPU and error.kind is not Kind.MESSAGE
     has_no_exception = error.kind in (Kind.MESSAGE, Kind.BACKGROUND) or is_cut_off
-    is_vague = known.is_symptom if known else has_no_exception
+    is_vague = known.is_symptom or (has_no_exception and _is_any_build(known)) if known else has_no_exception
     return not is_broken_gpu, has_no_exception, is_vague, _CAN_BE_CAUSE.index(error.kind)
 
 
 def _clue_to(error: LoggedError, facts: LogFacts) -> LoggedError | None:
     """The line elsewhere in the log that tells why the error came: the kernel's, NCCL's or a compiler's."""
-    for other in facts.errors:
-        known = other.known if other.kind in (Kind.MESSAGE, Kind.BACKGROUND) else None
-        if error.kind is Kind.MESSAGE and known == error.known:
+    for other in sorted(facts.errors, key=lambda other: _is_any_build(other.known)):
+        known = other.known if other.kind in (Kind.MESSAGE, Kind.BACKGROUND) or other.type == "ImportError" else None
+        if (error.kind is Kind.MESSAGE and known == error.known) or _says_less(known, error.known):
             continue
         if other is error or not known or not known.explains or not re.search(known.explains, str(error), re.I):
             continue
@@ -189,6 +191,20 @@ def _clue_to(error: LoggedError, facts: LogFacts) -> LoggedError | None:
         if is_recent and "Tried to allocate" not in error.message:
             return other
     return None
+
+
+def _says_less(clue: Signature | None, own: Signature | None) -> bool:
+    return (
+        _is_any_build(clue)
+        and own is not None
+        and own.cause is Cause.JIT_BUILD_FAILED
+        and not (_is_any_build(own) or own.is_symptom)
+    )
+
+
+def _is_any_build(known: Signature | None) -> bool:
+    """A compiler prints many errors, and the table has the telling ones before its row for any."""
+    return known is not None and known.advice == ANY_BUILD_ADVICE
 
 
 def _apply(clue: LoggedError, known: Signature, verdict: Verdict) -> None:
@@ -267,8 +283,8 @@ def _signal_of(crash: LoggedError) -> str:
 def _advice_on_death(exit: Exit, crash: LoggedError | None, facts: LogFacts) -> list[str]:
     """Advice where a log tells less than a live job does. Otherwise it is empty."""
     if exit.signal == "SIGKILL":
-        if facts.progress.stage == BUILD:
-            return ["The host probably ran out of memory while an extension was built. Set MAX_JOBS=4 or lower."]
+        if facts.is_building or facts.progress.stage == BUILD:
+            return [BUILD_MEMORY_ADVICE]
         guess = "" if exit.out_of_memory else "A SIGKILL with no error before it usually means a lack of host memory. "
         return [guess + HOST_MEMORY_ADVICE]
     if exit.signal == "SIGBUS":

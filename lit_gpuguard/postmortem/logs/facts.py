@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from lit_gpuguard.diagnosis import failures
 from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Exit, Failure, FailureKind, Frame
-from lit_gpuguard.diagnosis.signatures import Signature, recognise
+from lit_gpuguard.diagnosis.known_errors import Signature
+from lit_gpuguard.diagnosis.signatures import recognise
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.postmortem.logs.progress import Progress
 
@@ -54,7 +55,7 @@ class LoggedError:
     @cached_property
     def known(self) -> Signature | None:
         """Ask only once the log has been read, since the message grows until then."""
-        return recognise(str(self))
+        return recognise(str(self), tuple(self.frames))
 
     @property
     def is_fatal(self) -> bool:
@@ -186,6 +187,11 @@ class LogFacts:
     progress: Progress = field(default_factory=Progress)
     unanswered_build: str = ""
     """torch's line before it takes a build's lock, if neither a build nor anything else followed."""
+    is_building: bool = False
+    """A build has begun, and the log shows neither its end nor any progress after it."""
+    nan_since: int | None = None
+    """The step from which every loss that was printed is NaN."""
+    last_lines: list[str] = field(default_factory=list)
     has_resource_tracker_warning: bool = False
     earlier: LogFacts | None = None
     """The attempt before the last restart."""

@@ -28,7 +28,8 @@ _DEATHS = [
         r"exits with return code = (?P<how>-?\d+)",  # DeepSpeed
         r"died with <Signals\.(?P<how>\w+)",  # accelerate, and torch.distributed.launch
         rf"^(?:.*: line \d+: +\d+ |\[\d+\][+-]? +(?:\d+ )?){_IN_WORDS}\b",  # a shell, of a script's or a background job
-        rf"^{_IN_WORDS}(?: \(core dumped\))?$",
+        rf"(?:^|first time\)|\.\.\. ?){_IN_WORDS}(?: \(core dumped\))?$",  # a spinner leaves its line open
+        rf"\] Caught signal \d+ \({_IN_WORDS}",  # UCX, which NCCL's plugins load
     )
 ]
 _TIME_LIMIT = Ending(
@@ -154,7 +155,8 @@ class LauncherReader:
             return True
         found = next(filter(None, (pattern.search(text) for pattern in _DEATHS)), None)
         # After the first death a launcher ends the other ranks, and Lightning also itself: the shell's "Killed".
-        if found and not facts.deaths:
+        if found and all("] Caught signal" in death.quote for death in facts.deaths):
+            facts.deaths.clear()  # UCX names no rank, and a launcher may
             local, task = found.groupdict().get("local"), found.groupdict().get("task")
             number = local or (None if facts.has_torchrun else task)  # under torchrun, a task is a whole node
             self._add(Death(int(number) if number else None, _exit(found["how"]), text, is_local=bool(local)))

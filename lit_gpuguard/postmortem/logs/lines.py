@@ -18,7 +18,15 @@ _KEYWORDS = (
     *("xid", "off the bus", "gpu is lost", "device handle", "memlock", "no space", "quota", "open files", "in use"),
     *("double free", "invalid pointer", "corrupted", "command not found", "permission denied", "no such file"),
     *("cannot allocate", "instruction", "driver", "fork: ", "connect to", "data inconsistency", "dump signal"),
-    *("no route to host", "network is unreachable", "worker died", "process name:", 'file \\"'),
+    *(
+        "no route to host",
+        "network is unreachable",
+        "worker died",
+        "process name:",
+        "setting up cuda",
+        "building wheel",
+    ),
+    *("cannot find -l", "not found", "not installable", "nvls", "qt.qpa", "ipc handle", "memory exhausted", 'file \\"'),
 )
 _HAS_KEYWORD = re.compile("|".join(re.escape(word).replace("0", r"\d") for word in _KEYWORDS))
 """A 0 in a keyword stands for any digit, as in the date of torch's ``[E1225``."""

@@ -19,7 +19,8 @@ _COUNTERS = re.compile(
 _FAILED_WORK = re.compile(r"(?:Timeout at NCCL work|detected by watchdog at work(?: sequence id)?): (\d{1,18})\D", re.I)
 _WITHOUT_A_CALL = re.compile(
     r"Operation timed out after|Aborting process on rank \d+ due to timeout|collective operation timeout"
-    r"|Timeout at NCCL work|watchdog (hang|got stuck)|Heartbeat monitor timed out",
+    r"|Timeout at NCCL work|watchdog (hang|got stuck)|Heartbeat monitor timed out"
+    r"|Watchdog caught( collective( operation)?)?$",
     re.IGNORECASE,
 )
 _GIVES_UP = re.compile(r"detected by watchdog|operations have failed or timed out|avoid data inconsistency", re.I)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 
 from lit_gpuguard.diagnosis.evidence import Frame
-from lit_gpuguard.diagnosis.stalls import NOTHING_HEARD
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.postmortem.logs.facts import LogFacts, PrintedVerdict
-from lit_gpuguard.report.text import CAUSE_LABEL, FIX_LABEL, NOTHING_ENDED, TITLES
+from lit_gpuguard.report.text import BLAME_LABEL, CAUSE_LABEL, FIX_LABEL, NOTHING_ENDED, TITLES
 
 _CAUSES = {title: cause for cause, title in TITLES.items()}
 _HEADING = re.compile(rf"gpuguard: ({'|'.join(_CAUSES)})\. (.*)", re.IGNORECASE)
@@ -20,9 +19,9 @@ _WORK_LABELS = ("rescued:", "last checkpoint:", "resume:", "the rescue could not
 _OUTCOME = re.compile(r"gpuguard: ((?:giving up: |ending \d|the job is being stopped |this node has a copy ).*)", re.I)
 _SURVIVED = re.compile(r"gpuguard: .*\bgoes on\b", re.IGNORECASE)
 """The guard quotes an error that ended nothing."""
-_CULPRITS = re.compile(rf"(?:{NOTHING_HEARD} |`.*? got no gradient on )?ranks? (\d[\d, -]*)", re.IGNORECASE)
-_PLACE = re.compile(r"ranks? [\d, -]+\s(?:and \d+ more\s+)?(.+?):(\d{1,9}) in ([^,\s]+)", re.IGNORECASE)
-_WITHOUT_A_LINE = (Cause.UNEVEN_INPUTS, Cause.NODE_UNREACHABLE)
+_BLAME = re.compile(
+    rf"{BLAME_LABEL}ranks? ([\d, -]+)(?:and \d+ more)?(?: ?at (.+?):(\d{{1,9}}) in ([^.\s]+))?", re.IGNORECASE
+)
 _MOST_LINES = 60
 _MOST_LINES_AFTER_CAUSE = 12
 _MOST_IN_A_RUN = 1 << 16
@@ -62,7 +61,7 @@ class GuardReader:
 
     def _begin_verdict(self, cause: Cause, heading: str) -> None:
         summary, brief, place = heading.partition(" Dumps: ")
-        verdict = Verdict(cause, [] if cause is Cause.UNKNOWN else _culprits(summary), summary, advice=[])
+        verdict = Verdict(cause, [], summary, advice=[])
         earlier = self._facts.printed
         if not brief:
             self._facts.printed = self._verdict = PrintedVerdict(verdict)
@@ -114,6 +113,7 @@ class GuardReader:
             return False
         elif lowered.startswith(CAUSE_LABEL.lower()):
             verdict.details += _TIME.findall(line)
+            _read_blame(verdict, line)
             self._is_past_cause, self._lines_left, self._wrapped = True, _MOST_LINES_AFTER_CAUSE, []
         elif lowered.startswith(FIX_LABEL.lower()):
             verdict.advice.append(line[len(FIX_LABEL) :])
@@ -121,14 +121,12 @@ class GuardReader:
         elif self._wrapped:
             self._wrapped[-1] += f" {line}"
         else:
-            place = None if found.rows else _PLACE.match(line)
-            if place and verdict.culprit_ranks and verdict.cause not in _WITHOUT_A_LINE:
-                verdict.location = Frame(place[1].strip(), int(place[2]), place[3])
             found.rows.append(line)
         return True
 
 
-def _culprits(summary: str) -> list[int]:
-    named = _CULPRITS.match(summary)
-    runs = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", named[1] if named else "")
-    return [rank for first, last in runs for rank in range(int(first), int(last or first) + 1)[:_MOST_IN_A_RUN]]
+def _read_blame(verdict: Verdict, line: str) -> None:
+    if blame := _BLAME.search(line):
+        for first, last in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", blame[1]):
+            verdict.culprit_ranks += range(int(first), int(last or first) + 1)[:_MOST_IN_A_RUN]
+        verdict.location = Frame(blame[2], int(blame[3]), blame[4]) if blame[2] else None

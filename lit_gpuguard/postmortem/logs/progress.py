@@ -10,6 +10,7 @@ class Stage(NamedTuple):
     sign: str
     name: str
     usual_stall: str
+    """With several ranks."""
 
 
 USUAL_MISMATCHES = "a collective that only some ranks call, uneven numbers of batches, or a stuck loader worker"
@@ -36,7 +37,8 @@ TRAINING, END_OF_FIT = _INDEX["training"], _INDEX["the end of fit"]
 _OTHER_ENDS = ("'train_runtime'", "training complete", "training finished", "finished training")
 """How programs without Lightning say that training is over."""
 _EPOCH = re.compile(r"epoch:? \[?(\d{1,9})(?:[:,/\]]| \|| step| loss)")
-_STEP = re.compile(r"\| *(\d{1,9})/\d+ \[|\b(?:step|iter|iteration)[ :=\[]+(\d{1,9})\b(?!\.\d)")
+_LOSS = re.compile(r"loss[\w/]{0,20}['\"]?[=: ] *(?:(nan|-?inf)\b|-?\d)", re.IGNORECASE)
+_STEP = re.compile(r"\| *(\d{1,9})/\d+ \[|: (\d{1,9})it \[|\b(?:step|iter|iteration|batch)[ :=\[]+(\d{1,9})\b(?!\.\d)")
 _TAIL = 2000
 _LEAD_STEPS = 16
 """How many steps the other ranks may still take once one has failed, as while they accumulate gradients."""
@@ -68,3 +70,18 @@ class Progress(NamedTuple):
     def is_far_past(self, earlier: Progress) -> bool:
         """Whether it is further than rank 0 can come alone. That rank can still begin one more epoch."""
         return self.epoch > earlier.epoch + 1 or earlier.stage < END_OF_FIT <= self.stage
+
+
+def follow_loss(nan_since: int | None, text: str) -> int | None:
+    """The step since which each line that has a loss has had a NaN, once this text has been printed too."""
+    lines = text.split("\n")
+    since = None
+    for line in reversed(lines if _LOSS.search(text[-_TAIL * 32 :]) else ()):
+        if values := _LOSS.findall(line[-_TAIL:]):
+            if not any(values):
+                break
+            since = line
+    else:
+        if nan_since is not None:
+            return nan_since
+    return Progress().after(since.lower()).step if since else None

@@ -6,7 +6,8 @@ import re
 
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Evidence, Rank
-from lit_gpuguard.diagnosis.signatures import LOCK_ADVICE
+from lit_gpuguard.diagnosis.known_errors import LOCK_ADVICE
+from lit_gpuguard.diagnosis.signatures import recognise_last_words
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.words import name_ranks, ranks_do
 from lit_gpuguard.postmortem.logs import errors, frames, timeouts
@@ -23,6 +24,12 @@ from lit_gpuguard.postmortem.logs.progress import (
 from lit_gpuguard.report.model import Report
 
 _MOST_QUOTES = 4
+_LONGEST_LAST_LINE = 120
+_NAN_ADVICE = "Use no checkpoint from after that step. `gpuguard run --on-nan stop` names the line that made it."
+_FIRST_STEP_ADVICE = (
+    "It finished no step. A first build of an extension can take many minutes in silence, and `top` then shows a "
+    "compiler. If an earlier run was killed, `gpuguard doctor` finds what it left, and `gpuguard clean` removes it."
+)
 _AT_RENDEZVOUS = re.compile(
     r"client socket|waiting for clients|initializing process group|RendezvousTimeout|connect\(\) timed out"
 )
@@ -52,6 +59,10 @@ def diagnose_log(facts: LogFacts) -> Report:
     elif facts.is_taken_for_one_process and verdict.culprit_ranks:
         verdict.details.append("The log shows no sign of other ranks, so its one process is called rank 0.")
     verdict.details += dict.fromkeys(facts.outcome)
+    if facts.nan_since is not None and not facts.printed:
+        if verdict.cause is not Cause.NON_FINITE:
+            verdict.details.append(f"The loss has been NaN since step {facts.nan_since}.")
+        verdict.advice.append(_NAN_ADVICE)
     if facts.warning:
         verdict.details.append(f"The guard had warned: {facts.warning.partition(' ')[2]}")
     if earlier:
@@ -72,6 +83,7 @@ def _find_failure(facts: LogFacts) -> Finding | None:
         or timeouts.explain_timeouts(facts)
         or _ending(facts)
         or timeouts.explain_lost_peers(facts)
+        or _known_last_words(facts)
         or _unknown_error(facts)
         or _sigterm(facts)
     )
@@ -166,6 +178,14 @@ def _ending(facts: LogFacts) -> Finding | None:
     return Finding(verdict, [*before[:2], ending.quote])
 
 
+def _known_last_words(facts: LogFacts) -> Finding | None:
+    known = recognise_last_words("\n".join(facts.last_lines[-1:]))
+    if known is None or facts.deaths or facts.sigterm or facts.outcome or facts.progress.stage >= END_OF_FIT:
+        return None
+    summary = f"The log stops with no error that ended the run.{_say_how_far(facts.progress)}"
+    return Finding(Verdict(Cause.UNKNOWN, [], summary, [known.advice]), facts.last_lines[-1:])
+
+
 def _unknown_error(facts: LogFacts) -> Finding | None:
     quotes = [error.quote for error in facts.errors if error.kind is Kind.UNKNOWN and not error.was_outlived]
     quotes += [death.quote for death in facts.deaths]
@@ -188,6 +208,9 @@ def _no_error(facts: LogFacts) -> Finding:
     interrupt = next((error for error in facts.errors if error.type == "KeyboardInterrupt"), None)
     outlived = [error for error in facts.errors if error.type != "KeyboardInterrupt"]
     details = list(dict.fromkeys(map(_dismiss, outlived[:1] + outlived[-1:])))
+    if facts.progress.stage == END_OF_FIT and facts.nan_since is not None:
+        summary = f"Training finished, but its loss has been NaN since step {facts.nan_since}."
+        return Finding(Verdict(Cause.NON_FINITE, [], summary, [], details=details), [])
     if facts.progress.stage == END_OF_FIT:
         summary = "Training finished, and no error ended the run."
         advice = [f"Nothing needs fixing if the job exited. If it did not, look for {stage.usual_stall}."]
@@ -202,11 +225,23 @@ def _no_error(facts: LogFacts) -> Finding:
         summary = "The job ended with no error and no verdict in this log."
     else:
         summary = "The log does not show what ended the run."
-    if facts.progress.stage:
-        summary += f" The furthest that it came is {stage.name}."
+    progress, advice = facts.progress, [f"While it stands, `py-spy dump --pid PID` shows its stack. {RERUN_ADVICE}"]
+    is_alone = facts.world_size in (None, 1) and not (facts.has_torchrun or facts.seen - {0})
+    if progress.stage and not is_alone:
         details.insert(0, f"What commonly stalls there: {stage.usual_stall}.")
+    if 0 < progress.stage <= TRAINING and progress.step <= 1 and progress.epoch <= 0:
+        advice.append(_FIRST_STEP_ADVICE)
     location = frames.users_line(tuple(interrupt.frames)) if interrupt else None
-    return Finding(Verdict(Cause.UNKNOWN, [], summary, [RERUN_ADVICE], location, details), [])
+    verdict = Verdict(Cause.UNKNOWN, [], summary + _say_how_far(progress), advice, location, details)
+    if facts.last_lines and not (interrupt or facts.outcome or facts.notice):
+        details.append(f"Its last lines: {' | '.join(line[-_LONGEST_LAST_LINE:] for line in facts.last_lines)}")
+    return Finding(verdict, [])
+
+
+def _say_how_far(progress: Progress) -> str:
+    counts = [f"epoch {progress.epoch}"] * (progress.epoch > 0) + [f"step {progress.step}"] * bool(progress.step)
+    reached = [STAGES[progress.stage].name] * bool(progress.stage) + counts
+    return f" The furthest that it came is {', '.join(reached)}." if reached else ""
 
 
 def _dismiss(error: LoggedError) -> str:

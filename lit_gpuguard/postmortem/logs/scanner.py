@@ -9,18 +9,19 @@ from lit_gpuguard.postmortem.logs import frames, lines, nccl
 from lit_gpuguard.postmortem.logs.facts import MOST_KEPT, Kind, LogFacts, LoggedError
 from lit_gpuguard.postmortem.logs.launchers import LauncherReader
 from lit_gpuguard.postmortem.logs.printed_verdict import GuardReader
-from lit_gpuguard.postmortem.logs.progress import FIRST_COLLECTIVE, Progress
+from lit_gpuguard.postmortem.logs.progress import FIRST_COLLECTIVE, Progress, follow_loss
 from lit_gpuguard.postmortem.logs.tracebacks import TracebackReader
 
 _SMALL_PIECE = 1 << 12
 _LONGEST_GAP_LINES = 1000
+_LAST_LINES = 3
 _OPENINGS = re.compile(
     r'file \\?"|traceback|failures:|root cause|fatal python|what\(\)|last error|gpuguard: |failed collective'
 )
 """After these, the next lines matter whatever they hold."""
 _RESTART = re.compile(r"gpuguard: restarting|will restart worker group")
-_BUILD_BEGINS = re.compile(r"emitting ninja|building extension module")
-_BUILD_ENDS = re.compile(r"loading extension module|loaded extension module")
+_BUILD_BEGINS = re.compile(r"emitting ninja|building extension module|setting up cuda|building wheel for")
+_BUILD_ENDS = re.compile(r"loading extension module|loaded extension module|has been set up|successfully built")
 _SIGN_OF_PEERS = re.compile(
     r"nccl|gloo|c10d|torch.distributed|parallel.distributed|strategies.(ddp|fsdp)|deepspeed|sigkill_handler|mpirun"
     r"|multi_gpu_launcher|multiprocessing.spawn|srun: |closing signal|raylet|\brank\b|_rank\b",
@@ -50,10 +51,15 @@ class Scanner:
         self._rank_of_stack: int | None = None
         """Whose watchdog is printing the stack of its call. Those lines have no prefix."""
         self._errors_before_ending: int | None = None
-        self._is_building = False
         self._progress_at_build = self._progress_at_notice = Progress()
 
     def feed(self, piece: str) -> None:
+        self._feed(piece)
+        facts, tail = self._facts, [line.strip() for line in piece[-_SMALL_PIECE:].split("\n")]
+        facts.last_lines = [*facts.last_lines, *filter(None, tail)][-_LAST_LINES:]
+        facts.nan_since = follow_loss(facts.nan_since, piece)
+
+    def _feed(self, piece: str) -> None:
         lowered = piece.lower()
         if self._line >= self._read_until_line and not self._filter.has_telling_line(lowered):
             self._facts.progress = self._facts.progress.after(lowered)
@@ -61,8 +67,8 @@ class Scanner:
         # Halving finds the few lines that matter without visiting the others.
         middle = piece.find("\n", len(piece) // 2, len(piece) - 1) + 1 if len(piece) > _SMALL_PIECE else 0
         if middle:
-            self.feed(piece[:middle])
-            self.feed(piece[middle:])
+            self._feed(piece[:middle])
+            self._feed(piece[middle:])
         else:
             for line in piece.split("\n"):
                 self._read_line(line)
@@ -79,7 +85,7 @@ class Scanner:
         if facts.waits_to_join and facts.progress.is_past(facts.waits_to_join.progress):
             facts.waits_to_join = None
         if facts.progress != self._progress_at_build:
-            facts.unanswered_build = ""
+            facts.unanswered_build, facts.is_building = "", False
         if facts.progress.is_past(self._progress_at_notice):
             facts.notice = []
         return facts
@@ -142,12 +148,13 @@ class Scanner:
             self._launchers.feed(before.strip())
         if self._read_stack_of_call(part) or reader.read_traceback(text):
             return True
+        is_of_build = self._read_build(text)
         if self._launchers.feed(text):
             if facts.ending and self._errors_before_ending is None:
                 self._errors_before_ending = len(facts.errors)
         elif "resource_tracker" in text:
             facts.has_resource_tracker_warning = True
-        elif not (self._read_build(text) or nccl.read_line(facts, part.rank, text)):
+        elif not (is_of_build or nccl.read_line(facts, part.rank, text)):
             return reader.read_message(text, nccl.rank_in(text) if part.rank is None else part.rank)
         return True
 
@@ -182,10 +189,11 @@ class Scanner:
         """torch names its extensions' folder, takes the lock, and then says that it builds or loads."""
         lowered = text.lower()
         if "as pytorch extensions root" in lowered:
-            self._facts.unanswered_build = "" if self._is_building else text
+            self._facts.unanswered_build = "" if self._facts.is_building else text
             self._progress_at_build = self._facts.progress
         elif _BUILD_BEGINS.search(lowered) or _BUILD_ENDS.search(lowered):
-            self._facts.unanswered_build, self._is_building = "", not _BUILD_ENDS.search(lowered)
+            self._facts.unanswered_build, self._facts.is_building = "", not _BUILD_ENDS.search(lowered)
+            self._progress_at_build = self._facts.progress
         else:
             return False
         return True

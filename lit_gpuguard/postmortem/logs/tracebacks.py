@@ -6,6 +6,7 @@ import re
 
 from lit_gpuguard.diagnosis import failures, stacks
 from lit_gpuguard.diagnosis.evidence import Frame
+from lit_gpuguard.diagnosis.known_errors import ANY_BUILD_ADVICE
 from lit_gpuguard.diagnosis.signatures import recognise
 from lit_gpuguard.postmortem.logs import frames, lines
 from lit_gpuguard.postmortem.logs.facts import CUT_OFF, Kind, LogFacts, LoggedError
@@ -269,8 +270,10 @@ def _hides(later: LoggedError, earlier: LoggedError) -> bool:
     """Whether an exception that was raised while handling another tells less than that one."""
     if later.is_secondary or later.type == CUT_OFF:
         return True
-    known = recognise(str(earlier))
-    return known is not None and not known.is_symptom and not recognise(str(later)) and "Caught " not in earlier.message
+    known = recognise(str(earlier), tuple(earlier.frames))
+    own = recognise(str(later))
+    is_vague = own is None or own.advice == ANY_BUILD_ADVICE
+    return known is not None and not known.is_symptom and is_vague and "Caught " not in earlier.message
 
 
 def _looks_like_a_class(text: str) -> bool:
