@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,6 @@ else:
 
 if TYPE_CHECKING or sys.platform == "linux":
     from lit_gpuguard.frameworks import fabric
-    from lit_gpuguard.rank.session import session
 
 __all__ = ["SafeDDP"]
 
@@ -46,12 +44,3 @@ class SafeDDP(GuardedDDP, DDPStrategy):
 
     def setup_module(self, module: Any) -> Any:
         return self._wrap(super().setup_module, module)
-
-    def save_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> None:
-        super().save_checkpoint(path, *args, **kwargs)
-        if (loop := self._loop) and isinstance(path, (str, os.PathLike)):
-            session.note_checkpoint(os.fspath(path), loop.step)
-
-    @property
-    def _loop(self) -> fabric.FabricLoop | None:
-        return fabric.loop_of(self) if self._is_guarded else None

@@ -3,7 +3,9 @@
 import lightning.pytorch as pl
 
 from lit_gpuguard.api import device_guard, even_steps, jit_prebuild, strategy, watchdog
+from lit_gpuguard.api.namespaces import check_version
 
+check_version(pl)
 __all__ = ["DeviceGuard", "EvenSteps", "HangWatchdog", "JITPrebuild", "SafeDDP"]
 
 

@@ -112,6 +112,9 @@ OBSERVED_CHILDREN = Attribute(f"{_LAUNCHERS}._ChildProcessObserver", "_child_pro
 FABRIC_SET_RANKS = Attribute("lightning.fabric.strategies.DDPStrategy", "_set_world_ranks")
 MODEL_AVERAGER = Attribute(_DDP, "_model_averager")
 LOGGED_VALUE = Attribute("lightning.pytorch.trainer.connectors.logger_connector.result", "_ResultMetric")
+METRIC_REDUCTIONS = Attribute("torchmetrics.Metric", "_reductions")
+TRANSFORMERS_SAVE = "_save_checkpoint"
+"""Of its Trainer. No test checks this name, since transformers is no requirement."""
 METRIC_UPDATES = Attribute("torchmetrics.Metric", "_update_count")
 
 # Lightning's loops
@@ -273,6 +276,14 @@ LOADER_END = Function("lightning.pytorch", "evaluation_loop.py", "_store_dataloa
 LOOP_END = Function("lightning.pytorch", "_loop.py", "on_run_end")
 BATCH_BROADCAST = Function("lightning.pytorch", "training_epoch_loop.py", "_broadcast_sigterm_tensor", since=(2, 5, 2))
 METRIC_SYNC = Function("torchmetrics", "torchmetrics/metric.py", "sync")
+
+
+def describe_old_lightning(package: Any) -> str | None:
+    """Why the guard cannot work with this namespace, if it is older than 2.0."""
+    version = getattr(package, "__version__", "")
+    if not version.startswith(("0.", "1.")):
+        return None
+    return f"{package.__name__} is {version}, and the guard needs Lightning 2.0 or later"
 
 
 def find_step_counters(trainer: Any) -> tuple[Any, Any]:

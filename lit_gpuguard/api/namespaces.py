@@ -84,6 +84,14 @@ class _UndecidedStrategy(_Undecided):
         self.accelerator = accelerator
 
 
+def check_version(package: Any) -> None:
+    if problem := upstream.describe_old_lightning(package):
+        raise GPUGuardError(
+            f"{problem}. Upgrade it. Or leave the guard's classes out and start the script with `gpuguard run --`, "
+            "which still finds deadlocks and dead ranks in a job of several ranks."
+        )
+
+
 def _namespaces_in_use() -> tuple[str, ...]:
     imported = tuple(name for name in _OUR_MODULES if name in sys.modules)
     if not imported:

@@ -35,3 +35,13 @@ def find_unused_parameters(model: Any) -> tuple[str, ...]:
 def find_unused_metrics(module: Any) -> tuple[str, ...]:
     unused = [name for name, part in module.named_modules() if vars(part).get(upstream.METRIC_UPDATES.name) == 0]
     return tuple(unused[:_MOST_NAMES])
+
+
+def find_listed_states(module: Any) -> tuple[str, ...]:
+    found = [
+        f"{name}.{state}"
+        for name, part in module.named_modules()
+        for state, reduction in vars(part).get(upstream.METRIC_REDUCTIONS.name, {}).items()
+        if reduction is None and isinstance(getattr(part, state), list) and getattr(part, state)
+    ]
+    return tuple(found[:_MOST_NAMES])

@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis import memory, stacks
 from lit_gpuguard.diagnosis.departures import INTERRUPTS, raised
 from lit_gpuguard.diagnosis.differences import UPDATE_EVERYWHERE, describe_unused_metrics, describe_unused_parameters
 from lit_gpuguard.diagnosis.divergence import RankSubset, explain_sides
-from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Evidence, Exit, Failure, FailureKind, Rank
+from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Evidence, Exit, Failure, FailureKind, LoggedKey, Rank
 from lit_gpuguard.diagnosis.non_finite import explain_origins
 from lit_gpuguard.diagnosis.signatures import CRASHES, recognise
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
-from lit_gpuguard.diagnosis.words import UNNAMED, ranks_do
+from lit_gpuguard.diagnosis.words import UNNAMED, place, ranks_do
 
 _LONGEST_MESSAGE = 400
 _UNUSED_PARAMETERS = re.compile("parameters that were not used|Expected to have finished reduction")
@@ -47,10 +48,25 @@ def explain_exception(ranks: list[Rank], peers: Sequence[Rank] = ()) -> Verdict:
     advice = known.advice if known else "Fix this exception. Any errors from other ranks only follow from it."
     if _EMPTY_METRIC in first.message and (empty := describe_unused_metrics(ranks, [*ranks, *peers])):
         details, advice = [*details, empty[1]], UPDATE_EVERYWHERE
+    if key := _find_logged_key(first_rank, first, peers):
+        details.append(
+            f"It is about `{key.name}`" + (f", which is logged at {place(key.frame)}." if key.frame else ".")
+        )
+        location = location or key.frame
     summary = f"{ranks_do(culprits, 'raised')} {_headline(first)}"
     is_transient = known is not None and known.is_transient
     verdict = Verdict(cause, _named(culprits), summary, [advice], location, details, is_transient=is_transient)
     return memory.explain_shortage(verdict, first_rank, first) if known and known.is_lack_of_memory else verdict
+
+
+def _find_logged_key(rank: Rank, failure: Failure, peers: Sequence[Rank]) -> LoggedKey | None:
+    """Lightning reduces a value and looks for a monitored one long after the line that logs it has run."""
+    if stacks.runs(failure.frames, upstream.LOG_COMPUTE):
+        return next((key for key in rank.record.logged if key.name == rank.record.last_reduced), None)
+    monitored = (key for peer in peers for key in peer.record.logged if key.monitored_by)
+    return next(
+        (key for key in monitored if re.search(rf"(monitor='|metric `){re.escape(key.name)}\b", failure.message)), None
+    )
 
 
 def is_ddps_error(failure: Failure) -> bool:

@@ -29,6 +29,7 @@ _LOG_EVERYWHERE = (
     "Log this one on every rank, or drop sync_dist=True for it."
 )
 UPDATE_EVERYWHERE = "Update the metric on every rank. A rank that has no data for it can pass empty tensors."
+_CALLS_SINCE_METRIC = 8
 
 
 class _Waiter(NamedTuple):
@@ -61,7 +62,7 @@ def refine(verdict: Verdict, evidence: Evidence, conflict: PendingCollective | N
         for rank in evidence.ranks
         if rank.pid and rank.reachable
     ]
-    difference = _extra_trainer_call(waiters)
+    difference = _extra_trainer_call(waiters) or _list_of_other_length(waiters)
     # A rank that stands in a stray call of the user's has merely not come as far as the others.
     if difference is None and not _has_stray_call(waiters):
         rules = (_no_gradients, _unused_parameters, _unsynced_monitor, _extra_key, _unused_metric)
@@ -191,6 +192,25 @@ def _extra_key(waiters: list[_Waiter]) -> _Difference | None:
     if rank_check:
         advice = f"sync_dist=True must run on every rank. Move the call out of the rank check `{rank_check}`."
     return _Difference(sorted(loggers), summary, advice, line)
+
+
+def _list_of_other_length(waiters: list[_Waiter]) -> _Difference | None:
+    """All ranks have begun to gather a metric, and those with the shorter list have gone on to their next call."""
+    gathering = [waiter for waiter in waiters if stacks.runs(waiter.frames, upstream.METRIC_SYNC)]
+    if not gathering or not (names := gathering[0].rank.record.listed_metrics):
+        return None
+    line = stacks.user_frame(gathering[0].frames)
+    for waiter in waiters:
+        latest = waiter.rank.collectives[-_CALLS_SINCE_METRIC:]
+        if not any(stacks.runs(c.frames, upstream.METRIC_SYNC) and stacks.user_frame(c.frames) == line for c in latest):
+            return None
+    named = [name for name in names if line and f".{name.rpartition('.')[0]}." in line.code] or list(names)
+    summary = (
+        f"The metric's list {name_some(named)} differs in length between the ranks, and is gathered entry by entry."
+    )
+    return _Difference(
+        [], summary, 'Give that state dist_reduce_fx="cat" in add_state, so that it is gathered at once.', line
+    )
 
 
 def _unused_metric(waiters: list[_Waiter]) -> _Difference | None:

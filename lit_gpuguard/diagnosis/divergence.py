@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.advice import advise_on_call
-from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Evidence, Rank
+from lit_gpuguard.diagnosis.evidence import UNNUMBERED, Collective, Evidence, Frame, Rank
+from lit_gpuguard.diagnosis.habits import Habits, find_deviation, find_own_line
 from lit_gpuguard.diagnosis.matching import in_conflict
 from lit_gpuguard.diagnosis.verdict import Cause, Verdict
 from lit_gpuguard.diagnosis.wait_graph import PendingCollective, WaitGraph
@@ -24,6 +25,10 @@ class RankSubset:
     call: Collective
     extra: bool = False
     """Without this call, their history lines up with the others' again."""
+    has_deviated: bool = False
+    """They have left their own usual order of calls, and the others have not."""
+    line: Frame | None = None
+    """The line that only they have run, where that is further out than the call's own."""
 
     @property
     def suspicion(self) -> int:
@@ -66,6 +71,7 @@ def explain_shift(evidence: Evidence) -> Verdict | None:
         if len(set(found.values())) == 1 and 2 * len(found) < len(by_rank):
             seq, is_ahead = next(iter(found.values()))
             odd = RankSubset(sorted(found), by_rank[min(found)][seq], extra=is_ahead)
+            odd.line = find_own_line(odd.call, Habits(by_rank[min(set(by_rank) - set(found))])) if is_ahead else None
             verdict = explain_sides(
                 [odd, RankSubset(sorted(set(by_rank) - set(found)), usual[seq], extra=not is_ahead)]
             )
@@ -75,26 +81,37 @@ def explain_shift(evidence: Evidence) -> Verdict | None:
 
 
 def explain_sides(sides: list[RankSubset], may_blame: bool = True) -> Verdict:
-    sides = sorted(sides, key=lambda side: (-len(side.ranks), side.suspicion))
+    sides = sorted(sides, key=lambda side: (-len(side.ranks), side.has_deviated, side.suspicion))
     norm, others = sides[0], sides[1:]
     details = [_describe(side) for side in sorted(sides, key=lambda side: side.ranks)[:6]]
     suspect = max(sides, key=lambda side: (side.suspicion, -len(side.ranks)))
-    location = stacks.user_frame(suspect.call.frames) if suspect.suspicion else None
+    location = suspect.line or stacks.user_frame(suspect.call.frames) if suspect.suspicion else None
     tied = others and (len(others[0].ranks), others[0].suspicion) == (len(norm.ranks), norm.suspicion)
+    if others and len(others[0].ranks) == len(norm.ranks):
+        # A model's own collectives come from the same lines on all ranks. One may as well be missing as extra.
+        is_guess = _is_models_call(suspect.call) and not (suspect.call.rank_check or suspect.line)
+        tied = (tied or is_guess) and not others[0].has_deviated
     kinds = {(side.call.group, side.call.op, stacks.is_of_gradients(side.call)) for side in sides}
-    same_operation = len(kinds) == 1 and not suspect.extra
+    is_one_place = len({side.call.frames[:4] for side in sides}) == 1
+    same_operation = len(kinds) == 1 and not suspect.extra and is_one_place
     advice = advise_on_call(suspect.call, same_operation, is_to_blame=may_blame and not tied)
     if tied or not may_blame:
         summary = "The ranks wait in different calls, and nothing shows which side is wrong."
         return Verdict(Cause.COLLECTIVE_MISMATCH, [], summary, advice, location, details)
     culprits = sorted(rank for side in others for rank in side.ranks)
     if suspect is norm and suspect.suspicion:
-        summary = f"{ranks_do(culprits, 'skipped')} a collective that {name_ranks(norm.ranks)} called."
+        what = "a backward pass that {} ran" if stacks.is_of_gradients(norm.call) else "a collective that {} called"
+        summary = f"{ranks_do(culprits, 'skipped')} {what.format(name_ranks(norm.ranks))}."
     elif same_operation and suspect.call.size_bytes != norm.call.size_bytes:
         summary = f"{ranks_do(culprits, 'called')} {norm.call.op} with another size than {name_ranks(norm.ranks)}."
     else:
         summary = f"{ranks_do(culprits, 'called')} a collective that {name_ranks(norm.ranks)} did not."
     return Verdict(Cause.COLLECTIVE_MISMATCH, culprits, summary, advice, location, details)
+
+
+def _is_models_call(call: Collective) -> bool:
+    inner = stacks.library_frames(call.frames)
+    return any("/fsdp/" in frame.file or frame.file.endswith("/batchnorm.py") for frame in inner)
 
 
 def _cycle_has_odd_one_out(collectives: list[PendingCollective]) -> bool:
@@ -126,22 +143,24 @@ def _trace_back(one: RankSubset, other: RankSubset, ranks: dict[int, Rank]) -> N
         return {call.seq: call for call in in_group if UNNUMBERED < call.seq <= side.call.seq}
 
     ours, theirs = history(one), history(other)
-    if shift := _find_shift(ours, theirs):
+    habits = (Habits(ours), Habits(theirs))
+    shift = _find_shift(ours, theirs)
+    if deviation := find_deviation(*habits, one.call.seq):
+        seq, is_ours = deviation
+        one.call, other.call = ours[seq], theirs[seq]
+        (odd, steady), own = ((one, other), habits[0]) if is_ours else ((other, one), habits[1])
+        odd.has_deviated = True
+        # A call that it has made before comes too early, so one was skipped. Any other is its own addition.
+        is_extra = shift[1] == is_ours if shift and shift[0] == seq else not own.has_made(own.sites[seq], seq)
+        (odd if is_extra else steady).extra = True
+    elif shift:
         seq, is_ours = shift
         one.call, other.call = ours[seq], theirs[seq]
         (one if is_ours else other).extra = True
-    elif _has_skipped(ours, other.call) != _has_skipped(theirs, one.call):
-        (other if _has_skipped(ours, other.call) else one).extra = True
-
-
-def _has_skipped(history: dict[int, Collective], rival: Collective) -> bool:
-    """Whether the history's last two calls used to have the rival's call between them.
-
-    That shows a skipped call where the other side cannot run far enough ahead to show a shift.
-    """
-    sites = [_site(history[seq]) for seq in sorted(history)]
-    usual = [*sites[-2:-1], _site(rival), *sites[-1:]]
-    return any(sites[start : start + 3] == usual for start in range(len(sites) - 3))
+    for side, peer in ((one, habits[1]), (other, habits[0])):
+        line = find_own_line(side.call, peer)
+        if side.has_deviated or side.call.rank_check:
+            side.line = line
 
 
 def _find_shift(ours: dict[int, Collective], theirs: dict[int, Collective]) -> tuple[int, bool] | None:

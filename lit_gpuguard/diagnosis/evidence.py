@@ -189,6 +189,8 @@ class TrainingRecord(NamedTuple):
     """Those that its last backward pass left without a gradient, where DDP expects one for each."""
     unused_metrics: tuple[str, ...] = ()
     """Those that it has not updated since they were last reset."""
+    listed_metrics: tuple[str, ...] = ()
+    """The metrics' states that are lists, and that torchmetrics gathers entry by entry."""
     changed_apart: tuple[str, ...] = ()
     """The parameters that it has replaced, resized or removed, and its peers not in the same way."""
 

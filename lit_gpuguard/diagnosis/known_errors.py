@@ -39,7 +39,7 @@ HOST_MEMORY_ADVICE = (
     "`dmesg` or `sacct` shows whether the kernel's out-of-memory killer struck."
 )
 ANY_BUILD_ADVICE = "Fix the compiler's first error. `gpuguard prebuild` builds a JIT extension without a training."
-BUILD_MEMORY_ADVICE = "The host probably ran out of memory while an extension was built. Set MAX_JOBS=2, or 1."
+BUILD_MEMORY_ADVICE = "The host probably ran out of memory while an extension was built. Set MAX_JOBS=2, or make -j2."
 SHARED_MEMORY_ADVICE = (
     "/dev/shm is too small or not writable. Enlarge it (docker run --shm-size=8g), or use fewer loader workers."
 )
@@ -283,6 +283,28 @@ SIGNATURES = (
         where=r"pip-build-env|get_requires_for_build|pyproject_hooks|setup\.py|<string>",
     ),
     Signature(
+        r"cooperative_groups.{0,30}labeled_partition",
+        "gsplat needs compute capability 7.0 or later. Take older ones out of TORCH_CUDA_ARCH_LIST.",
+        Cause.JIT_BUILD_FAILED,
+        explains=_BUILD_ERROR,
+        source="https://github.com/nerfstudio-project/gsplat/issues/226",
+    ),
+    Signature(
+        r"error: (filesystem|optional|variant|string_view): No such file|too old version of GCC",
+        "The compiler is too old for C++17. Install gcc 9 or later, and point CC, CXX and c++ at it.",
+        Cause.JIT_BUILD_FAILED,
+        explains=_BUILD_ERROR,
+        source="https://github.com/NVlabs/tiny-cuda-nn/issues/352",
+    ),
+    Signature(
+        r"Compile PreCompile Header fail",
+        "This gsplat writes a header into torch's own folder, and lacks the permission. Upgrade gsplat, or install "
+        "torch in an environment of your own.",
+        Cause.JIT_BUILD_FAILED,
+        explains=_BUILD_ERROR,
+        source="https://github.com/nerfstudio-project/gsplat/issues/599",
+    ),
+    Signature(
         r"Ninja is required to load C\+\+ extensions",
         "Install ninja (pip install ninja), and check PATH inside the process: IDEs and services have their own.",
         Cause.JIT_BUILD_FAILED,
@@ -317,7 +339,8 @@ SIGNATURES = (
     ),
     Signature(
         r"Killed signal terminated program|internal compiler error: Killed|died due to signal 9|code=137\]"
-        r"|virtual memory exhausted|cc1plus: out of memory|\bKilled$[\s\S]*ninja: build stopped",
+        r"|virtual memory exhausted|cc1plus: out of memory|\.o\] Error 137"
+        r"|\bKilled$[\s\S]*ninja: build stopped",
         BUILD_MEMORY_ADVICE,
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
@@ -404,7 +427,7 @@ SIGNATURES = (
         source="https://github.com/NVlabs/nvdiffrast/issues/131",
     ),
     Signature(
-        r"resolution must be (divisible by 8|\[<=2048)",
+        r"(resolution|width and height) must be (divisible by 8|\[<=2048)",
         "nvdiffrast's CUDA rasterizer before 0.3.3 takes only multiples of 8, up to 2048. Update nvdiffrast, or "
         "change the resolution.",
     ),
@@ -527,6 +550,13 @@ SIGNATURES = (
         "Another process has this GPU to itself. Pick free GPUs with claim_gpus() or `gpuguard run --gpus N`.",
     ),
     Signature(
+        r"Cuda error: 700\[|subtriangle count overflow",
+        "nvdiffrast failed on the GPU. Check that the mesh is not too large and that its indices are in range. With "
+        "several GPUs, make the context on this rank's own; DeviceGuard() checks that.",
+        is_transient=True,
+        source="https://github.com/NVlabs/nvdiffrast/issues/197",
+    ),
+    Signature(
         r"an illegal memory access|must reside on the same device as input tensors",
         "If rank 0 is fine, an extension probably works on GPU 0 with another GPU's tensors. Call "
         "torch.cuda.set_device(local_rank) before creating anything, and add DeviceGuard() to find the tensor. "
@@ -614,7 +644,8 @@ SIGNATURES = (
     ),
     Signature(
         r"Text embedding file .* not found",
-        "threestudio's prompt encoder failed before it wrote the embeddings. Fix that process's error first.",
+        "threestudio's prompt encoder failed before it wrote the embeddings. Fix that process's error first. "
+        "If it shows none, delete .threestudio_cache and set system.prompt_processor.spawn=false.",
     ),
     Signature(
         r"(?s)(PytorchStreamReader failed|EOFError|UnpicklingError|Invalid argument).*(cache_path|threestudio_cache)",
@@ -718,7 +749,7 @@ SIGNATURES = (
         is_symptom=True,
     ),
     Signature(
-        r"FileURLRetrievalError|ERROR 404: |HTTP Error 404",
+        r"FileURLRetrievalError|Cannot retrieve the public link|ERROR 404: |HTTP Error 404",
         "The download has moved, or is over its quota. Upgrade the project for its new link, or download the file "
         "by hand.",
         is_symptom=True,
@@ -729,6 +760,30 @@ SIGNATURES = (
         "COLMAP's GPU features need a display or a CUDA build. Pass --no-gpu, or set QT_QPA_PLATFORM=offscreen.",
         is_symptom=True,
         source="https://github.com/nerfstudio-project/nerfstudio/issues/709",
+    ),
+    Signature(
+        r"memory_efficient_attention\S* got an unexpected|No operator found for .memory_efficient|xFormers can't load",
+        "This xformers does not fit this torch or diffusers. Upgrade to an xformers that was built for your "
+        "torch and CUDA, or uninstall it: torch 2 has that attention built in.",
+        is_symptom=True,
+        source="https://github.com/threestudio-project/threestudio/issues/380",
+    ),
+    Signature(
+        r"ValueError: Expected a parent|must be a `LightningModule`.{0,60}got",
+        "The program mixes lightning.pytorch and pytorch_lightning. Import everything from one of the two.",
+        source="https://github.com/Lightning-AI/pytorch-lightning/issues/17485",
+    ),
+    Signature(
+        r"unexpected keyword argument '(gpus|resume_from_checkpoint|auto_select_gpus|checkpoint_callback)'",
+        'The code was written for Lightning 1. Write accelerator="gpu" and devices=N for gpus, and pass ckpt_path '
+        "to fit.",
+        source="https://github.com/lcn-kul/madress-2023/issues/1",
+    ),
+    Signature(
+        r"No such file or directory: 'load/",
+        "The project reads this file from its own folder. Run it from the root of the checkout, and download the "
+        "file if the checkout lacks it.",
+        source="https://github.com/GGGHSL/GraphDreamer/issues/5",
     ),
     Signature(
         r"DDP expects same model across all ranks|appears not to match (sizes|strides) of the same param",
@@ -787,6 +842,7 @@ LAST_WORDS = (
     ),
     Signature(
         r"Setting up CUDA|Building extension module|Building wheel for \S+ .*\.\.\.\W*\Z",
+        "If the machine froze, the compilers took its memory: set MAX_JOBS=2. "
         "A first build takes minutes, and `top` then shows a compiler. If none runs, a killed build has left its "
         "lock: run `gpuguard clean`.",
     ),

@@ -208,7 +208,7 @@ def _to_collective(entry: Entry, seq: int, members: Sequence[int], now_ns: int) 
     if not types or (call.op == "barrier" and not is_nccl):
         return call
     elements = None
-    if is_nccl and call.op in _WHOLE and members and not name.endswith("coalesced"):
+    if is_nccl and call.op in _WHOLE and members and (len(sizes) == 1 or "coalesced" not in name):
         elements = sum(map(_count_elements, entry.get(_WHOLE[call.op]) or ())) // len(members) or None
     elif len(sizes) == 1 and (name in _SAME_SIZE or call.op == "barrier" or (call.op in _WHOLE and not is_nccl)):
         elements = _count_elements(sizes[0])

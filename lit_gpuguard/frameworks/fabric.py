@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from lit_gpuguard import upstream
+from lit_gpuguard.frameworks import own_checkpoints
 from lit_gpuguard.frameworks.jobs import greet, patch_child_observer
 from lit_gpuguard.frameworks.launch import Launch
 from lit_gpuguard.frameworks.own_loop import CheckedOwnLoop
@@ -18,12 +19,9 @@ from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import collectives, groups, jobs, subprocesses
 from lit_gpuguard.rank.outputs import find_instances
 from lit_gpuguard.rank.session import session
-from lit_gpuguard.rank.training import find_is_compiling
 from lit_gpuguard.system import boundary
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.terminal import say_once
-
-_is_compiling = find_is_compiling()
 
 
 class FabricLoop(CheckedOwnLoop):
@@ -67,7 +65,7 @@ def launch(strategy: Any, function: Callable[..., Any], *args: Any, **kwargs: An
 @contained
 def begin_unless_launched(strategy: Any) -> None:
     """Under ``fabric run`` there is no ``launch``."""
-    if loop_of(strategy) is None:
+    if not _has_begun(strategy):
         collectives.turn_recorder_on()
         launch = _FabricLaunch(strategy)
         launch.set_ranks()
@@ -76,18 +74,16 @@ def begin_unless_launched(strategy: Any) -> None:
         greet(strategy.global_rank, spec)
 
 
-def loop_of(strategy: Any) -> FabricLoop | None:
-    if _is_compiling():  # a counter would have a compiled step compiled again and again
-        return None
+def _has_begun(strategy: Any) -> bool:
     loop = session.training
-    return loop if isinstance(loop, FabricLoop) and loop.strategy is strategy else None
+    return isinstance(loop, FabricLoop) and loop.strategy is strategy
 
 
 @contained
 def _begin(strategy: Any, job_id: JobId, spec: JobSpec) -> None:
     if strategy.global_rank == 0 and spec.settings.rescue:
         say_once("rescue is off: only a Trainer knows what the training state is. Save it with fabric.save.")
-    spec = spec._replace(under_fabric=True)
+    own_checkpoints.follow()
     session.begin_call(job_id, spec, strategy.global_rank, bool(groups.names()), FabricLoop(strategy, spec))
     subprocesses.follow_children()
     patch_child_observer(type(strategy.launcher).__module__.partition(".strategies")[0])

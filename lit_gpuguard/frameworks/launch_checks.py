@@ -25,6 +25,12 @@ def check(strategy: Any) -> None:
     cluster = strategy.cluster_environment
     if type(cluster).__name__ == "SLURMEnvironment":
         check_slurm(len(devices), strategy.num_nodes)
+    if type(cluster).__name__ == "LightningEnvironment" and cluster.node_rank() >= strategy.num_nodes:
+        name = "NODE_RANK" if "NODE_RANK" in os.environ else "GROUP_RANK"
+        raise LaunchError(
+            f"{name} is {cluster.node_rank()}, but the job has num_nodes={strategy.num_nodes}, so it would wait for "
+            f"ranks that nobody starts. Run `unset {name}`, or set num_nodes."
+        )
     hosts_store = strategy.global_rank == 0 and not torchrun.hosts_store()
     if hosts_store and not torch.distributed.is_initialized():
         check_port(int(cluster.main_port))

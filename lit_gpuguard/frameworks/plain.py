@@ -15,6 +15,7 @@ from lit_gpuguard import upstream
 from lit_gpuguard.api.namespaces import HangWatchdog, SafeDDP
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.errors import PresetError
+from lit_gpuguard.frameworks import own_checkpoints
 from lit_gpuguard.frameworks.jobs import greet
 from lit_gpuguard.frameworks.own_loop import CheckedOwnLoop
 from lit_gpuguard.gpu import auto, presets
@@ -27,6 +28,7 @@ from lit_gpuguard.recovery import launch_time
 from lit_gpuguard.settings import Settings, is_disabled
 from lit_gpuguard.system import log
 from lit_gpuguard.system.patching import after_import, wrap
+from lit_gpuguard.system.terminal import say_once
 
 _last_choice: object = None
 
@@ -37,6 +39,7 @@ def start() -> None:
     guard.install()
     subprocesses.follow_children()
     session.install_hooks()
+    own_checkpoints.follow()
     after_import(upstream.C10D, _patch_c10d)
     after_import("torch.cuda", lambda cuda: wrap(cuda, "set_device", _set_device, is_hot=True))
     for module in ("hydra.core.utils", "threestudio.utils.config"):
@@ -64,7 +67,9 @@ def _set_device(set_device: Callable[..., None], /, *args: Any, **kwargs: Any) -
 
 def _add_watchdog(init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     init(trainer, *args, **kwargs)
-    if not isinstance(trainer.strategy, SafeDDP) and not any(isinstance(c, HangWatchdog) for c in trainer.callbacks):
+    if problem := upstream.describe_old_lightning(sys.modules[upstream.find_namespace(trainer)]):
+        say_once(f"{problem} to follow a Trainer. It watches only the process group, if the job has one.")
+    elif not isinstance(trainer.strategy, SafeDDP) and not any(isinstance(c, HangWatchdog) for c in trainer.callbacks):
         trainer.callbacks.insert(0, HangWatchdog())
 
 

@@ -63,6 +63,8 @@ class Gpu:
     drives_display: bool = False
     refuses_compute: bool = False
     users: list[User] | None = None
+    architecture: int | None = None
+    """As 86 for compute capability 8.6."""
 
     def is_shared_beyond(self, pids: Container[int]) -> bool:
         users = self.users or []
@@ -228,7 +230,7 @@ def _uuid(index: int) -> str | None:
 def _read_gpu(index: int) -> Gpu:
     handle = _handle(index)
     memory, rates = _query("GetMemoryInfo", handle), _query("GetUtilizationRates", handle)
-    users = None
+    users, capability = None, _query("GetCudaComputeCapability", handle)
     if (processes := _query("GetComputeRunningProcesses", handle)) is None:
         processes = _query("GetComputeRunningProcesses_v2", handle)
     if processes is not None:
@@ -245,6 +247,7 @@ def _read_gpu(index: int) -> Gpu:
         drives_display=bool(_query("GetDisplayActive", handle)),  # the display *mode* is on for datacentre cards too
         refuses_compute=_query("GetComputeMode", handle) == _COMPUTE_PROHIBITED,
         users=users,
+        architecture=capability and 10 * capability[0] + capability[1],
     )
 
 

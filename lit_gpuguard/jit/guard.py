@@ -92,9 +92,12 @@ def _jit_compile(compile_and_load: Callable[..., Any], /, *args: Any, **kwargs: 
         folder.mkdir(parents=True, exist_ok=True)
         outer, _building.folder = getattr(_building, "folder", None), folder.resolve()
         try:
-            return compile_and_load(*args, **kwargs)
+            module = compile_and_load(*args, **kwargs)
         finally:
             _building.folder = outer
+    if name.startswith("nvdiffrast_plugin") and isinstance(module, ModuleType):
+        sys.modules.setdefault(name, module)  # 0.3.3 imports it by name, which torch 2.14 no longer provides for
+    return module
 
 
 def _load_inline(write_and_load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -181,10 +184,12 @@ def _within_memory() -> contextlib.AbstractContextManager[None]:
 def _users_architectures() -> contextlib.AbstractContextManager[None]:
     """Restore the user's ``TORCH_CUDA_ARCH_LIST`` for a build.
 
-    nvdiffrast blanks the list so that torch asks the GPU. In a Dockerfile there is none to ask.
+    nvdiffrast blanks the list so that torch asks the GPU. In a Dockerfile there is none to ask. torch adds PTX for a
+    GPU that it finds, so the same is added here, or the first run would compile again.
     """
     is_needed = _ARCHITECTURES and not os.environ.get(_ARCHITECTURE_VARIABLE) and not _has_gpu()
-    return environment({_ARCHITECTURE_VARIABLE: _ARCHITECTURES} if is_needed else {})
+    with_ptx = _ARCHITECTURES.strip(" ;").removesuffix("+PTX") + "+PTX"
+    return environment({_ARCHITECTURE_VARIABLE: with_ptx} if is_needed else {})
 
 
 def _has_gpu() -> bool:

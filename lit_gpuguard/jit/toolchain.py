@@ -7,15 +7,21 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from lit_gpuguard.diagnosis.signatures import recognise
 from lit_gpuguard.system import cgroup, log
 
 _BYTES_PER_JOB = 2.5 * 2**30
 """Allowed for nvcc on a file that includes torch's headers."""
+_HEADERS = ("cuda_runtime_api.h", "cusparse.h", "cublas_v2.h")
+_TRY_WITHIN_S = 120
 
 
 class Lack(NamedTuple):
@@ -58,6 +64,42 @@ def cuda_mismatch(nvcc: str, torch_cuda: str | None) -> Lack | None:
         return None
     fix = f"Set CUDA_HOME to a CUDA {torch_cuda} toolkit"
     return Lack(f"nvcc is CUDA {version}, and torch was built for CUDA {torch_cuda}", fix)
+
+
+def try_building(nvcc: str, architectures: list[int]) -> Lack | None:
+    """Compile what every extension includes, with the folders that torch would give the compilers."""
+    home = Path(nvcc).parents[1]  # as torch guesses it, without following links
+    flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in architectures]
+    flags += ["-ccbin", os.environ["CC"]] if os.environ.get("CC") else []
+    compiler, include = shlex.split(os.environ.get("CXX") or "c++"), f"-I{home / 'include'}"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "host.cpp").write_text("".join(f"#include <{header}>\n" for header in _HEADERS))
+        Path(folder, "kernel.cu").write_text("#include <functional>\n__global__ void fill(int* at) { *at = 1; }\n")
+        for command in (
+            [*compiler, include, "-E", "host.cpp"],
+            [nvcc, include, "-std=c++17", *flags, "-c", "kernel.cu"],
+        ):
+            try:
+                done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_TRY_WITHIN_S)
+            except (OSError, subprocess.TimeoutExpired) as error:
+                return Lack(f"{command[0]} does not run: {error}", "Reinstall it")
+            if done.returncode:
+                return _explain_failure(done.stderr, nvcc)
+    return None
+
+
+def _explain_failure(output: str, nvcc: str) -> Lack:
+    errors = [line.strip() for line in output.splitlines() if re.search("error|fatal", line)] or [output.strip()]
+    known, missing = recognise(output), re.search(r"([\w/]+\.h): No such file", output)
+    fix = known.advice.rstrip(".") if known else "Fix this error of the compiler's"
+    if missing:
+        real_home = Path(nvcc).resolve().parents[1]
+        of_pip = [path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/include/{missing[1]}")]
+        if (real_home / "include" / missing[1]).exists():
+            fix = f"Set CUDA_HOME={real_home}. torch has taken the folder of a link to nvcc for the toolkit"
+        elif of_pip:
+            fix = f"Add {str(of_pip[0]).removesuffix('/' + missing[1])} to CPATH"
+    return Lack(f"A small kernel cannot be built: {errors[0][:200]}", fix)
 
 
 def nvcc_version(nvcc: str) -> str | None:

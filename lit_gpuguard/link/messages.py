@@ -59,6 +59,8 @@ class Checkpoint(NamedTuple):
     step: int
     is_queued: bool = False
     """A thread of the rank writes it, and may not have done so yet."""
+    how: str = "trainer.fit(..., ckpt_path={!r})"
+    """The call that goes on from it."""
 
 
 @dataclass
@@ -98,6 +100,8 @@ class State:
     """On old torch it may be the GPU's number instead."""
     checkpoint: Optional[Checkpoint] = None
     """``None`` until the process trains."""
+    saving: Optional[str] = None
+    """The checkpoint that it has begun and not finished. Not ``None`` where each rank writes its part of one."""
     fit: Optional[str] = None
     """The name of the fit that it copies, or has copied last."""
     obstacle: str = ""

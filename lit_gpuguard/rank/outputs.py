@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
+import itertools
 import os
 import sys
 import time
@@ -37,10 +38,17 @@ class LastingFilesTask(Task):
 
 
 def find_instances(*kinds: type) -> list[Any]:
-    """Every living object of these classes. ``isinstance`` would wake lazy modules and dead proxies."""
-    objects = gc.get_objects()
-    matching = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
-    return [found for found in objects if type(found) in matching]
+    """Every living object of these classes. ``isinstance`` would wake lazy modules and dead proxies.
+
+    The list of all objects lives only inside one call of C code. If another thread ran meanwhile, it would fail to
+    finish a tuple that is in the list, with a SystemError.
+    """
+    wanted, unvisited = set(), list(kinds)
+    while unvisited:
+        wanted.add(kind := unvisited.pop())
+        unvisited += type.__subclasses__(kind)
+    objects, same = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
+    return list(itertools.compress(objects, map(wanted.__contains__, map(type, same))))
 
 
 def flush_files(inherited: Container[str], closes_archives: bool) -> None:

@@ -11,7 +11,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any, Callable
 
@@ -221,6 +221,17 @@ class Session:
         if self.reporter is not None:
             path = path if not path or "://" in path else os.path.abspath(path)
             self.reporter.update(checkpoint=Checkpoint(path, step, is_queued))
+
+    @contextlib.contextmanager
+    def saving(self, path: str, step: int, how: str) -> Iterator[None]:
+        """Encloses the writing of a checkpoint by a loop that is not Lightning's."""
+        reporter = None if self.training.is_framework else self.reporter
+        path = path if "://" in path else os.path.abspath(path)
+        if reporter is not None:
+            reporter.update(saving=path)
+        yield
+        if reporter is not None:
+            reporter.update(saving="", checkpoint=Checkpoint(path, step, how=how))
 
     @contained
     def note_lasting_files(self) -> None:

@@ -57,6 +57,8 @@ class FitRecord:
     """It could not be resumed, and has begun again under another record."""
     is_paused: bool = False
     """It was stopped before its end, as by a time limit, and the script may mean to go on from its own checkpoint."""
+    last_step: Optional[int] = None
+    """Where it has finished."""
     has_old_copy: bool = False
     """Copying had to stop, so the script's own checkpoint may be far newer."""
     saves: list[Save] = field(default_factory=list)

@@ -27,6 +27,8 @@ class Standing(NamedTuple):
     checkpoint: str = ""
     obstacle: str = ""
     """Why the guard cannot restore its state. Empty if it can, or if the job has none yet."""
+    cut_short: str = ""
+    """A checkpoint that was being written."""
 
 
 def decide(verdict: Verdict, standing: Standing, attempt: Attempt) -> RestartDecision:
@@ -39,6 +41,8 @@ def decide(verdict: Verdict, standing: Standing, attempt: Attempt) -> RestartDec
         return _give_up(f"the same cause, {verdict.cause.value}, came back{where} with no progress between")
     if attempt.restarts >= attempt.allowed_restarts:
         return _give_up(f"the job has had its {count(attempt.allowed_restarts, 'restart')}")
+    if standing.obstacle and not standing.checkpoint and attempt.checkpoint != standing.cut_short:
+        standing = standing._replace(checkpoint=attempt.checkpoint)  # this start had saved none yet
     if standing.obstacle and (problem := _find_problem_with_arguments(attempt.resume_args, standing.checkpoint)):
         return RestartDecision(None, f"cannot resume: {standing.obstacle}. {problem}")
     following = attempt._replace(

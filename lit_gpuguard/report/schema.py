@@ -67,7 +67,9 @@ KEYS: dict[type, dict[str, str]] = {
     Failure: _keys("type message frames age_s uncaught kind exit_status hook step origins", call="trainer_call"),
     Exit: _keys("status signal out_of_memory age_s"),
     Loop: _keys("stage epoch batches ended stopped cut_at samples"),
-    TrainingRecord: _keys("logged last_reduced steps_without_gradients unused_parameters unused_metrics changed_apart"),
+    TrainingRecord: _keys(
+        "logged last_reduced steps_without_gradients unused_parameters unused_metrics listed_metrics changed_apart"
+    ),
     LoggedKey: _keys("name hook frame is_synced is_deferred reductions monitored_by"),
     KeptWork: _keys("path step steps_lost is_rescue resume problem is_queued"),
     Origin: _keys("rank step operation source is_weight is_nan is_gradient frames problem parameters outcome"),

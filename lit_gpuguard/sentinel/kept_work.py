@@ -66,12 +66,12 @@ class WorkKeeper:
         self._rescued, problem = None, ""
         if self._current is not None and self._current.place.fit == ranks[0].state.fit:
             self._rescued, problem = self._start_last_write(self._current)
-        newest, is_rescue = _find_last_checkpoint(ranks), False
+        newest, is_rescue = _find_last_checkpoint(ranks, list(self._table.ranks.values())), False
         if self._rescued is not None and (not newest.path or self._rescued.step >= newest.step):
             newest, is_rescue = Checkpoint(*self._rescued), True
         steps_lost = max(0, (self._find_step() or 0) - newest.step)
         self._queued = newest.path if newest.is_queued else ""
-        resume = self._resume_line(newest.path)
+        resume = self._resume_line(newest)
         return KeptWork(newest.path, newest.step, steps_lost, is_rescue, resume, problem, newest.is_queued)
 
     def find_unwritten(self) -> str:
@@ -85,6 +85,7 @@ class WorkKeeper:
             fit=next((state.fit for state in states if state.fit), None),
             step=self._find_step(),
             checkpoint=self._rescued.path if self._rescued else checkpoint,
+            cut_short=next((state.saving for state in states if state.saving), ""),
             obstacle=next((state.obstacle for state in states if state.obstacle), ""),
         )
 
@@ -143,28 +144,33 @@ class WorkKeeper:
         steps = (rank.heartbeat.step for rank in self._table.registered.values() if rank.heartbeat)
         return min((step for step in steps if step is not None), default=None)
 
-    def _resume_line(self, path: str) -> str:
-        spec = self._table.spec
-        assert spec is not None
-        if not path:
+    def _resume_line(self, checkpoint: Checkpoint) -> str:
+        assert self._table.spec is not None
+        if not checkpoint.path:
             return ""
-        if spec.under_threestudio:
-            return shlex.quote(f"resume={path}")
-        return f"fabric.load({path!r}, state)" if spec.under_fabric else f"trainer.fit(..., ckpt_path={path!r})"
+        if self._table.spec.under_threestudio:
+            return shlex.quote(f"resume={checkpoint.path}")
+        return checkpoint.how.format(checkpoint.path)
 
 
-def _find_last_checkpoint(ranks: list[TrackedProcess]) -> Checkpoint:
+def _find_last_checkpoint(ranks: list[TrackedProcess], everyone: list[TrackedProcess]) -> Checkpoint:
     """Where each rank has saved a file of its own at one step, no single file holds the model."""
     checkpoints = [rank.state.checkpoint for rank in ranks if rank.state.checkpoint]
     first = checkpoints[0]
     if any(other.step == first.step and other.path not in (first.path, "") for other in checkpoints):
         return Checkpoint("", 0)
     for checkpoint in (first, *reversed(ranks[0].checkpoints)):
+        if ranks[0].state.saving is not None and not _have_all_finished(checkpoint.path, everyone):
+            continue
         if not checkpoint.path or _exists(checkpoint.path):
             return checkpoint._replace(is_queued=False)
         if checkpoint.is_queued and ranks[0].alive:
             return checkpoint
     return Checkpoint("", 0)
+
+
+def _have_all_finished(path: str, ranks: list[TrackedProcess]) -> bool:
+    return all(rank.state.saving != path and any(own.path == path for own in rank.checkpoints) for rank in ranks)
 
 
 def _exists(path: str) -> bool:

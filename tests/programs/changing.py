@@ -156,7 +156,8 @@ def train_with_trainer(words):
     options["use_distributed_sampler"] = False
     options |= {"precision": "bf16-mixed"} if "mixed" in words else {}
     trainer, model = make_trainer(list_ddp_options(words), "popen", **options), Model(words)
-    trainer.fit(model, torch.utils.data.DataLoader(list_batches(words, trainer.global_rank), batch_size=None))
+    batches = list_batches(words, trainer.global_rank)
+    trainer.fit(model, torch.utils.data.DataLoader(batches, batch_size=None, generator=torch.Generator()))
     return model.scene
 
 

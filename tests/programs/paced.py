@@ -25,7 +25,7 @@ class Batches(torch.utils.data.IterableDataset):
     def __iter__(self):
         for step in range(STEPS):
             time.sleep(EXTRA_S * (WHERE == "loader" and is_slow(torch.distributed.get_rank(), step)))
-            yield points(4, step)
+            yield points(4, 2 * step + torch.distributed.get_rank())
 
 
 class Model(Base):

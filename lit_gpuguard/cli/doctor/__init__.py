@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Callable
 
 from lit_gpuguard.cli import add_json_option
-from lit_gpuguard.cli.doctor import gpus, host
+from lit_gpuguard.cli.doctor import extensions, gpus, host
 from lit_gpuguard.cli.doctor.finding import Finding, Level
 from lit_gpuguard.diagnosis.words import count
 from lit_gpuguard.errors import SettingError
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     findings = []
-    checks: list[Callable[[], Iterable[Finding]]] = [host.versions, gpus.examine, host.examine]
+    checks: list[Callable[[], Iterable[Finding]]] = [host.versions, gpus.examine, extensions.examine, host.examine]
     if arguments.notify is not None:
         urls = Settings.resolve(notify=arguments.notify or None).notify
         if not urls:

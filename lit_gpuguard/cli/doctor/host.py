@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from lit_gpuguard import __version__
 from lit_gpuguard.cli.doctor.finding import Finding, Level
-from lit_gpuguard.jit import cache, toolchain
+from lit_gpuguard.jit import cache
 from lit_gpuguard.link import ownership
 from lit_gpuguard.rank.native import let_trace
 from lit_gpuguard.sentinel import sockets
@@ -33,7 +33,6 @@ def versions() -> Iterator[Finding]:
 
 def examine() -> Iterator[Finding]:
     yield _shared_memory()
-    yield from _toolchain()
     if remains := cache.find_remains():
         listed = "\n".join(f"{found.kind}: {found.path}" for found in remains[:4])
         yield Finding(Level.NOTE, "builds", listed, "Run `gpuguard clean --yes`. A stale lock hangs unguarded runs.")
@@ -56,18 +55,6 @@ def _shared_memory() -> Finding:
         return Finding(Level.OK, SHARED_MEMORY, text)
     fix = "NCCL and loader workers need room there. Enlarge it, as with `docker run --shm-size=8g`."
     return Finding(Level.NOTE if free >= 32 << 20 else Level.PROBLEM, SHARED_MEMORY, text, fix)
-
-
-def _toolchain() -> Iterator[Finding]:
-    lacks, nvcc = toolchain.lacks_for_cpp(), toolchain.find_nvcc()
-    if nvcc is None:
-        lacks.append(toolchain.lack_of_nvcc(torch_cuda()))
-    elif torch_cuda() and (mismatch := toolchain.cuda_mismatch(nvcc, torch_cuda())):
-        lacks.append(mismatch)
-    for lack in lacks:
-        yield Finding(Level.NOTE, "toolchain", f"{lack.what}, which matters only for JIT extensions", f"{lack.fix}.")
-    if nvcc and not lacks:
-        yield Finding(Level.OK, "toolchain", f"ninja, a C++ compiler and nvcc {toolchain.nvcc_version(nvcc)}")
 
 
 def _stacks() -> Finding:

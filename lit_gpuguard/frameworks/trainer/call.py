@@ -133,6 +133,7 @@ class TrainerCall(GuardedCall):
         record = TrainingRecord(self.logged.describe(), self.logged.last_reduced)
         with log.ignoring(RuntimeError):  # the training thread may change the model meanwhile
             record = record._replace(unused_metrics=model_state.find_unused_metrics(self.trainer.lightning_module))
+            record = record._replace(listed_metrics=model_state.find_listed_states(self.trainer.lightning_module))
             if not stacks.in_backward(stack):
                 unused = model_state.find_unused_parameters(self.trainer.strategy.model)
                 record = record._replace(unused_parameters=unused)

@@ -25,6 +25,8 @@ def patch_entries() -> None:
 
 
 def _patch_entries(package: types.ModuleType) -> None:
+    if upstream.describe_old_lightning(package):
+        return
     _patch(package.__name__, upstream.FIT, _fit)
     _patch(package.__name__, upstream.RUN, _run)
     _patch(package.__name__, upstream.SETUP_HOOKS, _call_setup_hooks)

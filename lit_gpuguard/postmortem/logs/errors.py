@@ -283,7 +283,8 @@ def _signal_of(crash: LoggedError) -> str:
 def _advice_on_death(exit: Exit, crash: LoggedError | None, facts: LogFacts) -> list[str]:
     """Advice where a log tells less than a live job does. Otherwise it is empty."""
     if exit.signal == "SIGKILL":
-        if facts.is_building or facts.progress.stage == BUILD:
+        was_compiler = any(error.known and error.known.advice == BUILD_MEMORY_ADVICE for error in facts.errors)
+        if was_compiler or facts.is_building or facts.progress.stage == BUILD:
             return [BUILD_MEMORY_ADVICE]
         guess = "" if exit.out_of_memory else "A SIGKILL with no error before it usually means a lack of host memory. "
         return [guess + HOST_MEMORY_ADVICE]

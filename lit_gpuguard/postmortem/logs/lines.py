@@ -26,7 +26,17 @@ _KEYWORDS = (
         "setting up cuda",
         "building wheel",
     ),
-    *("cannot find -l", "not found", "not installable", "nvls", "qt.qpa", "ipc handle", "memory exhausted", 'file \\"'),
+    *(
+        "cannot find -l",
+        "not found",
+        "not installable",
+        "nvls",
+        "qt.qpa",
+        "ipc handle",
+        "public link",
+        "memory exhausted",
+        'file \\"',
+    ),
 )
 _HAS_KEYWORD = re.compile("|".join(re.escape(word).replace("0", r"\d") for word in _KEYWORDS))
 """A 0 in a keyword stands for any digit, as in the date of torch's ``[E1225``."""

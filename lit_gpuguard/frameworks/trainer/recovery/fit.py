@@ -16,7 +16,7 @@ from lit_gpuguard.frameworks.trainer.recovery.position import Position
 from lit_gpuguard.frameworks.trainer.recovery.restart import Restart
 from lit_gpuguard.frameworks.trainer.recovery.resume import Resume
 from lit_gpuguard.frameworks.trainer.recovery.saves import Saves
-from lit_gpuguard.frameworks.trainer.recovery.state import TrainerState, find_sharding
+from lit_gpuguard.frameworks.trainer.recovery.state import TrainerState, find_sharding, has_sharding_strategy
 from lit_gpuguard.frameworks.trainer.recovery.step_notes import StepNotes
 from lit_gpuguard.rank.call import Task
 from lit_gpuguard.rank.session import session
@@ -89,12 +89,15 @@ class FitRecovery(Task):
             session.note_obstacle("rescue is off")
         self.call.start(self.call.batches.completed)
         milestone = self._resume.milestone if self._resume else Milestone.BEFORE_BATCH
+        if self._restart is not None and self._restart.has_nothing_to_train:
+            return
         if milestone is Milestone.BEFORE_BATCH:
             run_loop()
         elif milestone is Milestone.TRAINED:
             self._run_closing_hooks()
-        if self._restart is not None and self._copies is not None and self._restart.is_journaled:
-            self._copies.take_last(Milestone.FINISHED, is_needed=milestone is not Milestone.FINISHED)
+        if self._restart is not None and self._restart.is_journaled:
+            if self._copies is not None:
+                self._copies.take_last(Milestone.FINISHED, is_needed=milestone is not Milestone.FINISHED)
             self._restart.note_end()
 
     def enter_resumed_epoch(self) -> bool:
@@ -140,6 +143,8 @@ class FitRecovery(Task):
         self.problem = find_sharding(self.trainer)
         if self.problem is None:
             self._find_state()
+        elif has_sharding_strategy(self.trainer):
+            self.curves.follow(self.trainer, self._note_afterwards)
         self.problem = next(filter(None, self.call.peers.gather(self.problem)), None)  # collectives depend on it
         if self.problem is not None:
             self.state = None
@@ -149,11 +154,13 @@ class FitRecovery(Task):
             self._resume = self._resume.begin()
         self.due = 0
         self.call.tasks[:0] = [self, self.position]
+        goes_on_from_own = self.problem is not None and self._restart is not None and self._restart.is_journaled
         if self._restart is not None:
+            session.note_fit(self._restart.place.fit)
+        if self._restart is not None and not goes_on_from_own:
             self._copies = CopyTask(self, self._restart.place)
             self.call.tasks.insert(2, self._copies)
-            session.note_fit(self._restart.place.fit)
-        if self.problem is not None:
+        if self.problem is not None and not goes_on_from_own:
             session.note_obstacle(self.problem)
 
     def _find_state(self) -> None:

@@ -8,10 +8,12 @@ import sys
 from typing import TYPE_CHECKING, Any, Callable
 
 from lit_gpuguard import launchers, upstream
+from lit_gpuguard.checks.loop import list_trained, to_local
 from lit_gpuguard.checks.model_state import as_ddp
 from lit_gpuguard.frameworks.trainer.recovery import curves, identification, outputs
 from lit_gpuguard.frameworks.trainer.recovery.checkpoint import restore_late
 from lit_gpuguard.frameworks.trainer.recovery.resume import Resume, ResumeFromCopy, refuse, tell
+from lit_gpuguard.frameworks.trainer.recovery.state import has_sharding_strategy
 from lit_gpuguard.launchers import slurm
 from lit_gpuguard.rank import slow
 from lit_gpuguard.rank.session import session
@@ -44,6 +46,9 @@ class Restart:
         self._load_error: Exception | None = None
         self._unloaded_path: Any = None
         """The ``ckpt_path`` with which the script means to resume, where a copy does that better."""
+        self._is_sharded = has_sharding_strategy(self._trainer)
+        self.has_nothing_to_train = False
+        self._has_chosen_checkpoint = False
         own_records = _find_open_records(report_dir) if self._peers.is_first_on_node else []
         own_identity = self._identity if self._peers.rank == 0 else None
         everyones = self._peers.gather((own_records, own_identity, os.urandom(4).hex()))
@@ -60,7 +65,7 @@ class Restart:
     @property
     def is_journaled(self) -> bool:
         """Whether some launcher may start the job again."""
-        return bool(self._starts) and self._fit.problem is None
+        return bool(self._starts) and (self._fit.problem is None or self._is_sharded)
 
     @property
     def place(self) -> Place:
@@ -70,6 +75,9 @@ class Restart:
     def before_loading(self, path: Any) -> Any:
         """Return the checkpoint that Lightning is to load."""
         self._identity |= self._identify(identification.before_loading)
+        if self._is_sharded and self._pinned is not None and (own := self._find_own_checkpoint(self._pinned)):
+            self._has_chosen_checkpoint = True  # now, since each of these strategies has its own time for loading
+            return own.path
         if not path and self._starts and not self._earlier:
             return self._find_checkpoint_of_0_2() or path
         if path and self._has_copy_of_fresh_start():
@@ -93,7 +101,11 @@ class Restart:
         own = self._identity | self._identify(lambda trainer: identification.before_training(trainer, has_loaded))
         identity = self._record.identity = identification.of_job(self._peers.gather(own))
         same, resume = choice.find_same(self._earlier, identity), by_hand
-        if same is not None:
+        if self._has_chosen_checkpoint and same is not self._pinned:
+            refuse(self._fit, "this fit differs from the one that failed, in its model or its data")
+        if same is not None and self._is_sharded:
+            self._continue_sharded(same)
+        elif same is not None:
             resume = self._continue(same, by_hand)
         elif interrupted := choice.find_interrupted(self._earlier, identity):
             resume = self._give_up_on(interrupted, by_hand)
@@ -115,6 +127,7 @@ class Restart:
     def note_end(self) -> None:
         trainer = self._trainer
         has_converged = any(callback.stopped_epoch for callback in trainer.early_stopping_callbacks)
+        self._record.last_step = trainer.global_step
         self._record.is_finished, self._record.is_paused = True, bool(trainer.should_stop) and not has_converged
         self._save(self._record)
 
@@ -158,6 +171,20 @@ class Restart:
             self._begin_again(record, "no copy of its state is left, or none had been taken yet")
         return by_hand
 
+    def _continue_sharded(self, record: FitRecord) -> None:
+        self._record, self._is_same_fit = record, True
+        record.starts, record.is_abandoned = self._starts, False
+        if record.is_finished and not record.is_paused:
+            if self._trainer.global_step != record.last_step:
+                self._begin_again(record, "this fit had finished, and no checkpoint has its last step")
+                return
+            self.has_nothing_to_train = True
+        if self._fit.began_afresh:
+            self._begin_again(record, "it had saved no whole checkpoint, and sharded state is not copied")
+        else:
+            record.is_finished = self.has_nothing_to_train
+            self._go_on_from_own_checkpoint(None)
+
     def _go_on_from_copy(self, resume: ResumeFromCopy) -> Resume | None:
         problem = resume.find_problem()
         if problem is not None:
@@ -173,8 +200,7 @@ class Restart:
         if save is not None:
             restore_late(trainer, save.path)
             session.note_checkpoint(save.path, save.step)
-        assert fit.state is not None
-        if any(self._peers.gather(fingerprints.has_nan(fit.state.list_trained()))):
+        if any(self._peers.gather(fingerprints.has_nan(list(map(to_local, list_trained(trainer.optimizers)))))):
             refuse(fit, "the weights in the script's own checkpoint hold NaN")
         saves = self._record.saves
         fit.saves.continue_from(saves, [save.path for save in saves if save.step <= trainer.global_step])
@@ -207,7 +233,7 @@ class Restart:
     def _find_own_checkpoint(self, record: FitRecord) -> Save | None:
         """The newest that every rank can read. It has only rank 0's weights, so all ranks must hold the same."""
         ddp = as_ddp(self._trainer.strategy.model)
-        if self._peers.world_size > 1 and (ddp is None or ddp.parameters_to_ignore):
+        if self._peers.world_size > 1 and not self._is_sharded and (ddp is None or ddp.parameters_to_ignore):
             return None
         readable = [save for save in record.saves if save.can_resume and os.path.exists(save.path)]
         common = set.intersection(*map(set, self._peers.gather(readable)))

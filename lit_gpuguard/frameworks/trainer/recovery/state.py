@@ -27,10 +27,15 @@ _TRAINER_OPTIONS = (
 )
 
 
+def has_sharding_strategy(trainer: Any) -> bool:
+    """Such a fit is not copied. It goes on from its own checkpoints, which hold every rank's part."""
+    return _is_a(trainer.strategy, "DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
+
+
 def find_sharding(trainer: Any) -> str | None:
     """Why the state cannot be copied, if it is sharded."""
     strategy = trainer.strategy
-    if _is_a(strategy, "DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAStrategy", "XLAFSDPStrategy"):
+    if has_sharding_strategy(trainer) or _is_a(strategy, "XLAStrategy", "XLAFSDPStrategy"):
         return f"{type(strategy).__name__} shards the training state"
     if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers):
         return "the optimizer shards its state"
