@@ -16,7 +16,7 @@ class Pace:
 
     def find_next(self, batch: int, gap_s: float) -> int:
         """The gap at most doubles, so that the first steps, where most goes wrong, are looked at closely."""
-        now = time.perf_counter()
+        now = time.monotonic()
         if batch > self._batch and now > self._at:
             batch_s = (now - self._at) / (batch - self._batch)
             self._gap = max(1, min(int(gap_s / batch_s), 2 * self._gap, _MOST_BATCHES))

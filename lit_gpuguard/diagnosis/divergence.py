@@ -32,7 +32,7 @@ class RankSubset:
 
     @property
     def suspicion(self) -> int:
-        return 2 * self.extra + stacks.is_users_call(self.call.frames)
+        return 4 * self.extra + 2 * stacks.is_users_call(self.call.frames) + bool(self.call.rank_check)
 
 
 def explain_conflict(collective: PendingCollective, ranks: dict[int, Rank]) -> Verdict:

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Mapping
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Collective, Frame
 
-_LONGEST_CONTEXT = 8
+_LONGEST_CONTEXT = 48
+_IN_STEP_FOR = 8
 _FURTHEST_BACK = 24
 
 
@@ -24,15 +25,18 @@ class Habits:
             for seq, call in calls.items()
         }
 
-    def is_usual(self, seq: int) -> bool | None:
-        """Whether this call has followed the calls before it at some earlier time. ``None`` if nothing has."""
-        earlier = [other for other in self.sites if other < seq]
-        best: list[int] = []
-        for length in range(1, _LONGEST_CONTEXT + 1):
-            wanted = self.sites.get(seq - length)
-            earlier = [other for other in earlier if wanted is not None and self.sites.get(other - length) == wanted]
-            best = earlier or best
-        return any(self.sites[other] == self.sites[seq] for other in best) if best else None
+    def has_done_before(self, seq: int, context: int) -> bool:
+        """Whether this call has followed the same ``context`` calls at some earlier time."""
+        wanted = [self.sites.get(seq - back) for back in range(context + 1)]
+        earlier = (other for other in self.sites if other < seq)
+        return None not in wanted and any(
+            all(self.sites.get(other - back) == site for back, site in enumerate(wanted)) for other in earlier
+        )
+
+    def count_usual_context(self, seq: int) -> int:
+        """How many of the calls before it have led up to this one before. Layers of one kind look alike."""
+        unusual = (context for context in range(1, _LONGEST_CONTEXT) if not self.has_done_before(seq, context))
+        return next(unusual, _LONGEST_CONTEXT) - 1
 
     def has_made(self, site: Hashable, before: int) -> bool:
         return any(seq < before and own == site for seq, own in self.sites.items())
@@ -42,15 +46,16 @@ def find_deviation(one: Habits, other: Habits, last: int) -> tuple[int, bool] | 
     """The number at which one history left its habit while the other kept to it, and whether that is ``one``."""
     for seq in range(last - _FURTHEST_BACK, last + 1):
         if seq in one.sites and seq in other.sites and one.sites[seq] != other.sites[seq]:
-            usual = (one.is_usual(seq), other.is_usual(seq))
-            if usual in ((False, True), (True, False)) and not _are_in_step_again(one, other, seq, last):
-                return seq, not usual[0]
+            contexts = (one.count_usual_context(seq), other.count_usual_context(seq))
+            is_clear = max(contexts) > 2 * min(contexts) and (not min(contexts) or max(contexts) >= _IN_STEP_FOR)
+            if is_clear and not _are_in_step_again(one, other, seq, last):
+                return seq, contexts[0] < contexts[1]
     return None
 
 
 def _are_in_step_again(one: Habits, other: Habits, seq: int, last: int) -> bool:
     """As after a barrier that one rank has reached from another line."""
-    following = range(seq + 1, min(seq + _LONGEST_CONTEXT, last - 1) + 1)
+    following = range(seq + 1, min(seq + _IN_STEP_FOR, last - 1) + 1)
     return bool(following) and all(one.sites.get(later) == other.sites.get(later) for later in following)
 
 

@@ -471,8 +471,7 @@ SIGNATURES = (
     ),
     Signature(
         r"could not find the monitored key|conditioned on metric .{0,80} which is not available",
-        "Log the monitored value under that name on every rank, with sync_dist=True, and with no rank check or "
-        "rank_zero_only.",
+        "Log the monitored value under that name on every rank, with sync_dist=True, and without rank_zero_only.",
         source="https://github.com/Lightning-AI/pytorch-lightning/issues/15852",
     ),
     Signature(

@@ -48,7 +48,6 @@ class JobSpec(NamedTuple):
     attempt: Optional[Attempt] = None
     """Under ``gpuguard run --restarts``."""
     under_threestudio: bool = False
-    under_fabric: bool = False
 
 
 class Checkpoint(NamedTuple):

@@ -87,11 +87,11 @@ class FiniteWatch(Task):
             self.losses.clear()
             self.due = batch + 1
             return
-        began = time.perf_counter()
+        began = time.monotonic()
         self._read_losses()
         if began >= self._weights_due_at or self._has_new_suspicion():
             gpu_s = self._read_weights()
-            self._cost_s = min(time.perf_counter() - began + gpu_s, 2 * self._cost_s)  # one slow turn is no measure
+            self._cost_s = min(time.monotonic() - began + gpu_s, 2 * self._cost_s)  # one slow turn is no measure
             self._weights_due_at = began + self._cost_s / _SHARE_OF_TIME
         self._readings.collect()
         self.due = self._pace.find_next(batch, min(_LONGEST_GAP_S, self._cost_s / _SHARE_OF_TIME))

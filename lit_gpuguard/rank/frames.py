@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import signal
 import sys
@@ -50,7 +51,7 @@ def take_stacks(training_thread: int) -> Stacks:
             name=known[ident].name if ident in known else _name_unlisted(ident, top),
             frames=stack_of(top),
             main=ident == training_thread,
-            native_id=known[ident].native_id if ident in known else None,
+            native_id=_find_native_id(known.get(ident)),
             is_handling=ident in handling,
             is_daemon=known[ident].daemon if ident in known else True,
         )
@@ -161,3 +162,10 @@ def _polled_lock(top: FrameType | None) -> str | None:
             path = getattr(frame.f_locals.get("self"), "lock_file", None)
             return str(path) if path else None
     return None
+
+
+def _find_native_id(thread: threading.Thread | None) -> int | None:
+    """Before Python 3.13, a forked process's main thread keeps the number that it had in the parent."""
+    if thread is threading.main_thread():
+        return os.getpid()
+    return thread.native_id if thread else None

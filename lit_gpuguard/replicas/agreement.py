@@ -57,7 +57,7 @@ class Agreement:
         self._posted: list[tuple[int, Change]] = []
         self._seen = self._told = 0
         self._telling = threading.Lock()
-        with log.ignoring(RuntimeError):  # no thread can be started
+        if self._size > 1:
             _Teller(self).start()
 
     def find_agreed(self, own: Change) -> set[str] | None:

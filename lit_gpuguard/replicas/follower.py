@@ -27,7 +27,7 @@ _read_submodules = operator.attrgetter(upstream.SUBMODULES.name)
 def follow(ddp: Any) -> None:
     """Every rank must call it, just after it has made the wrapper."""
     wrapper = wrappers.find(ddp)
-    if wrapper is not None and ddp.process_group.size() > 1 and reducer.can_be_replaced(ddp):
+    if wrapper is not None and reducer.can_be_replaced(ddp):
         wrapper.before_reduction = Follower(wrapper).check
         _hide_from_compiler()
 

@@ -53,6 +53,9 @@ ANSWERS = {
     "StopOnOneRank": Answer(UNEVEN, [1], "Rank 1 stopped the loop", "reduce_boolean_decision(stop, all=False)"),
     "UnseededSplit": Answer(UNEVEN, [0], "differ in length (rank 0: 32; rank 1: 40)", "seed_everything"),
     "SwallowedStop": Answer(UNEVEN, [1], "by a StopIteration", "Catch it on this line"),
+    "ManualSkip": Answer(MISMATCH, [1], "skipped a backward pass", "* 0", applies=LIGHTNING >= (2, 5, 2)),
+    "ListsDiffer": Answer(MISMATCH, [], "`scores.found` differs in length", 'dist_reduce_fx="cat"'),
+    "MonitorMissing": Answer(EXCEPTION, [1], "`auc`", "on every rank"),
     "WorkerError": Answer(EXCEPTION, [0], "IndexError", "Fix this exception"),
 }
 WARNINGS = {

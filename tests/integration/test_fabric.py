@@ -46,3 +46,27 @@ def test_replicas_that_differ_get_their_warning(lab):
 def test_the_trainers_classes_say_what_to_write(lab, option):
     source = f"from lightning.fabric import Fabric\nfrom lit_gpuguard import *\nFabric(accelerator='cpu', {option})"
     assert "Fabric(strategy=lit_gpuguard.fabric.SafeDDP())" in lab.run(lab.script(source)).output
+
+
+EVALUATES_ALONE = """
+import sys, torch
+from lightning.fabric import Fabric
+from lit_gpuguard.fabric import SafeDDP
+def train(fabric):
+    model = fabric.setup(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)))
+    for _ in range(4):
+        fabric.backward(model(torch.rand(4, 2)).sum())
+    if fabric.is_global_zero:
+        with torch.no_grad():
+            (model.module if sys.argv[1:] else model)(torch.rand(4, 2))
+    fabric.barrier()
+Fabric(accelerator="cpu", devices=2, strategy=SafeDDP(start_method="fork")).launch(train)
+"""
+
+
+@pytest.mark.recorder
+def test_one_rank_that_evaluates_through_the_wrapper_is_named(lab):
+    job = lab.run(lab.script(EVALUATES_ALONE))
+    assert "`.module`" in lab.assert_verdict(job, "collective_mismatch", [0])["verdict"]["advice"][0]
+    lab.clear()
+    lab.assert_healthy(lab.run(lab.script(EVALUATES_ALONE), "fixed"))

@@ -13,3 +13,8 @@ def test_a_master_port_that_is_taken(lab):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         job = lab.train(start="popen", env={"MASTER_PORT": str(taken.getsockname()[1])}).wait()
     assert "LaunchError: The master port" in job.output and not lab.processes()
+
+
+def test_a_stray_node_rank_is_refused(lab):
+    job = lab.train(env={"NODE_RANK": "1"}).wait()
+    assert job.status and "Run `unset NODE_RANK`" in job.output, job.output

@@ -301,6 +301,57 @@ class WorkerError(Mistake):
         make_trainer(max_epochs=1, use_distributed_sampler=False, devices=1).fit(self, photos)
 
 
+class ManualSkip(Mistake):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        if self.is_the_moment and not FIXED:
+            return
+        self.optimizers().zero_grad()
+        self.manual_backward(sum(p.sum() for p in self.parameters()) * 0 if self.is_the_moment else self.loss(batch))
+        self.optimizers().step()
+
+
+class Scores(torchmetrics.Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("found", [], dist_reduce_fx="cat" if FIXED else None)
+
+    def update(self, values):
+        self.found.extend(values.split(1))
+
+    def compute(self):
+        return torchmetrics.utilities.dim_zero_cat(self.found).mean()
+
+
+class ListsDiffer(Mistake):
+    validates = True
+
+    def __init__(self):
+        super().__init__()
+        self.scores = Scores()
+
+    def validation_step(self, batch, index):
+        self.scores.update(batch[: 3 - self.global_rank, 0])
+
+    def on_validation_epoch_end(self):
+        self.scores.compute()  # <ListsDiffer>
+        self.scores.reset()
+
+
+class MonitorMissing(Mistake):
+    validates = True
+
+    def options(self):
+        return {"callbacks": [pl.callbacks.ModelCheckpoint(monitor="auc")], "enable_checkpointing": True}
+
+    def validation_step(self, batch, index):
+        if FIXED or self.global_rank == 0:
+            self.log("auc", 0.7, rank_zero_only=not FIXED, sync_dist=FIXED)  # <MonitorMissing>
+
+
 # Mistakes that hang nothing
 
 
