@@ -180,7 +180,7 @@ def _reject_misspelt_variables() -> None:
 
     Only near misses are errors: other programs may use the prefix for variables of their own.
     """
-    valid = [name.upper() for name in (*NAMES, "disable", "log_level", "restart_count", "checkpoint")]
+    valid = [name.upper() for name in (*NAMES, "disable", "log_level", "restart_count", "checkpoint", "name")]
     for variable in os.environ:
         prefix, _, name = variable.partition("_")
         if prefix == "GPUGUARD" and name not in valid and (near := difflib.get_close_matches(name, valid, 1, 0.7)):

@@ -30,6 +30,7 @@ TORCH, LIGHTNING = version_of("torch"), version_of("lightning")
 PATIENCE_S = float(os.environ.get("TEST_PATIENCE_S", 240))
 GPUGUARD = [sys.executable, "-m", "lit_gpuguard"]
 ENDED = 124
+ONLY_THIS_LAB = {"TEST_STARTUP_FILE": str(PROGRAMS / "only_this_lab.py")}
 IMPATIENT = {
     "diagnosis.policy.NOTICE_AFTER_S": 1.5,
     "diagnosis.policy.IDLE_CULPRIT_S": 2.5,

@@ -5,11 +5,11 @@ import json
 import signal
 import time
 
+from lit_gpuguard import leftovers
 from lit_gpuguard.cli import add_json_option
 from lit_gpuguard.jit import cache
-from lit_gpuguard.link import ownership
 from lit_gpuguard.report.text import harmless
-from lit_gpuguard.system import procfs
+from lit_gpuguard.system import procfs, secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,17 +18,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    leftovers = ownership.leftovers()
-    processes = [{"pid": process.pid, "command": procfs.short_command(process.pid)} for process in leftovers]
+    left = leftovers.find()
     if arguments.yes:
-        _end(leftovers)
-    for listed, process in zip(processes, leftovers):
-        listed["removed"] = arguments.yes and not process.alive
+        _end([each.process for each in left])
+    processes = [
+        {"pid": each.process.pid, **each._asdict(), "removed": arguments.yes and not each.process.alive}
+        for each in left
+    ]
+    for listed in processes:
+        del listed["process"]
     builds = [{**found._asdict(), "removed": arguments.yes and cache.remove(found)} for found in cache.find_remains()]
-    lines = [(f"leftover process {item['pid']}: {item['command']}", item["removed"]) for item in processes]
+    lines = [(f"leftover {each}", item["removed"]) for each, item in zip(left, processes)]
     lines += [(f"{item['kind']}: {item['path']}", item["removed"]) for item in builds]
     if arguments.json:
-        print(json.dumps({"processes": processes, "builds": builds}))
+        print(json.dumps(secrets.redact_all({"processes": processes, "builds": builds})))
     else:
         for line, removed in lines:
             outcome = "removed" if removed else "kept"

@@ -27,19 +27,23 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.path is None and sys.stdin.isatty():
         raise InputError("Name a report folder, a folder of dumps or logs, or a log, or pipe a log in.")
     if arguments.html:
-        _check_page(arguments.html, arguments.path)
+        check_page(arguments.html, arguments.path)
     report = sources.explain(arguments.path or "-")
     print(schema.dumps(report) if arguments.json else text.render(report).rstrip())
     if arguments.html:
-        try:
-            arguments.html.write_text(page.render(report), encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"Cannot write {arguments.html}: {error.strerror}.") from None
-        say(f"wrote {arguments.html}")
+        write_page(arguments.html, page.render(report))
     return 0
 
 
-def _check_page(file: Path, source: str | None) -> None:
+def write_page(file: Path, html: str) -> None:
+    try:
+        file.write_text(html, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from None
+    say(f"wrote {file}")
+
+
+def check_page(file: Path, source: str | None) -> None:
     """Only an earlier page is replaced. Any other file may be the input, under another name, or a part of it."""
     if not file.is_file() or not file.stat().st_size:
         return

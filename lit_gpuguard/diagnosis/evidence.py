@@ -251,6 +251,7 @@ class LockWait(NamedTuple):
     path: str
     holder_pid: Optional[int] = None
     holder_command: str = ""
+    is_holder_left_over: bool = False
 
 
 @dataclass

@@ -413,6 +413,12 @@ SIGNATURES = (
         source="https://github.com/VISION-SJTU/Lightning-NeRF/issues/4",
     ),
     Signature(
+        r"assert len\(sources\) > 0|\AAssertionError\Z",
+        "This release of the library came without its CUDA sources. Reinstall it from git, or take another release.",
+        where=r"cpp_extension\.py _write_ninja_file",
+        source="https://github.com/nerfstudio-project/nerfstudio/issues/1405",
+    ),
+    Signature(
         r"'NoneType' object has no attribute",
         "The library found no nvcc, and turned its kernels off. Install the CUDA toolkit that matches "
         "torch.version.cuda, put nvcc on PATH and set CUDA_HOME, or use a prebuilt wheel.",

@@ -8,6 +8,8 @@ The manual's table "When a run is ended" shows the first group.
 NOTICE_AFTER_S = 30.0
 NOTICE_AFTER_STEPS = 3
 IDLE_CULPRIT_S = 300.0
+IDLE_LEFTOVER_S = 60.0
+"""Long enough for the user to end it after the first notice, and so keep the run."""
 FIRST_COLLECTIVE_S = 120.0
 CUT_OFF_S = 60.0
 ALL_IDLE_S = 1800.0

@@ -32,7 +32,7 @@ def explain_stall(culprits: list[Rank], others_wait: bool) -> Verdict:
     if stacks.waits_for_loader(first.stack):
         return explain_loader(first, [rank.rank for rank in culprits if stacks.waits_for_loader(rank.stack)])
     location = stacks.user_frame(first.stack)
-    if stacks.waits_for_build_lock(first.stack):
+    if stacks.waits_for_build_lock(first.stack) and not advise_on_leftover(first):
         summary = f"{ranks_do(numbers, 'waits', 'wait')} for the lock of an extension build."
         advice = "`gpuguard clean` lists stale locks. guard_jit(), called before the build, prevents them."
         return Verdict(Cause.JIT_LOCK, numbers, summary, [advice], location)
@@ -42,13 +42,27 @@ def explain_stall(culprits: list[Rank], others_wait: bool) -> Verdict:
     stalled_s = max(first.stalled_s, first.since_progress_s)
     summary = f"{ranks_do(numbers, 'has', 'have')} made no progress for {duration(stalled_s)}"
     summary += ", and the others wait." if others_wait else "."
-    details = _describe_lock(first, f"Rank {first.rank}")
-    if stacks.joins_process(first.stack):
-        details += [line for child in first.children[:4] for line in _describe_child(child)]
+    details = describe_waits(first)
     advice = _IF_IDLE if first.idle else _IF_WORKING
     if others_wait and not first.overdue and (first.pause or stacks.prepares_data(first) or not first.in_trainer_call):
         advice = _IF_PAUSED
-    return Verdict(Cause.RANK_STALLED, numbers, summary, [advice], location, details)
+    return Verdict(Cause.RANK_STALLED, numbers, summary, [advise_on_leftover(first) or advice], location, details)
+
+
+def describe_waits(rank: Rank) -> list[str]:
+    """The locks and the child processes that a rank waits for."""
+    children = rank.children if stacks.joins_process(rank.stack) else [child for child in rank.children if child.lock]
+    lines = [line for child in children[:4] for line in _describe_child(child)]
+    return _describe_lock(rank, f"Rank {rank.rank}") + lines
+
+
+def advise_on_leftover(rank: Rank) -> str | None:
+    """The fix, if the rank or a child of its waits for a lock that is held by a process of a dead run."""
+    locks = (process.lock for process in (rank, *rank.children) if process.lock and process.lock.is_holder_left_over)
+    pid = next((lock.holder_pid for lock in locks), None)
+    if pid is None:
+        return None
+    return f"End process {pid}, which is left over from an earlier run: `kill -9 {pid}`, or `gpuguard clean --yes`."
 
 
 def explain_rendezvous(missing: list[Rank], waiting: list[Rank]) -> Verdict:
@@ -58,6 +72,9 @@ def explain_rendezvous(missing: list[Rank], waiting: list[Rank]) -> Verdict:
     numbers = [rank.rank for rank in missing]
     summary = f"{ranks_do(numbers, 'never joined')} the rendezvous, where {name_ranks(r.rank for r in waiting)} waited."
     location = next(filter(None, (stacks.user_frame(rank.stack) for rank in missing)), None)
+    for rank in missing:
+        if fix := advise_on_leftover(rank):
+            return Verdict(Cause.RENDEZVOUS_INCOMPLETE, numbers, summary, [fix], location, describe_waits(rank))
     advice = (
         "Every rank runs the script from the top and must reach the Trainer. Find what holds this one back."
         if any(rank.pid for rank in missing)
@@ -125,9 +142,9 @@ def explain_loader(rank: Rank, numbers: list[int]) -> Verdict:
 
 def _describe_child(child: Child) -> list[str]:
     frame = stacks.user_frame(child.stack)
-    if frame is None or child.exit or stacks.is_resource_tracker(child.stack):
-        return []
     who = f"Its child process {child.pid}"
+    if frame is None or child.exit or stacks.is_resource_tracker(child.stack):
+        return _describe_lock(child, who)
     return [f"{who} is {'stopped ' if child.stopped else ''}at {place(frame)}", *_describe_lock(child, who)]
 
 

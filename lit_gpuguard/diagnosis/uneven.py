@@ -16,6 +16,10 @@ _ADVICE_IF_STOPPED = (
     "trainer.should_stop = trainer.strategy.reduce_boolean_decision(stop, all=False)."
 )
 _ADVICE_IF_SHORT = f"Give every rank the same number of batches, or add {_EVEN_STEPS}, so that all stop with the first."
+_ADVICE_IF_EVALUATING = (
+    "Give every rank the same number of batches. Or reduce only at the epoch's end, as with on_step=False, "
+    f"and add {_EVEN_STEPS}, so that each rank finishes its share."
+)
 _ADVICE_IF_CUT = (
     "Lightning takes any StopIteration for the end of the data. Catch it on this line, "
     "and for example start that iterator again."
@@ -80,7 +84,8 @@ def _verdict(stage: str, epoch: int, loops: dict[int, Loop], short: list[int]) -
         for (batches, ended), ranks in sorted(by_count.items())[:6]
     )
     loop, when = loops[short[0]], f"in epoch {epoch}" if stage == "train" else f"in pass {epoch + 1}"
-    what, advice, details = f"ran out of {stage} batches", _ADVICE_IF_SHORT, []
+    advice = _ADVICE_IF_SHORT if stage == "train" else _ADVICE_IF_EVALUATING
+    what, details = f"ran out of {stage} batches", []
     lengths = {rank: loop.samples for rank, loop in loops.items() if loop.samples is not None}
     if loop.cut_at:
         what, advice = f"left the {stage} loop by a StopIteration", _ADVICE_IF_CUT

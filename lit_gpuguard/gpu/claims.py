@@ -10,14 +10,16 @@ from typing import Any
 
 from lit_gpuguard.diagnosis.words import count as counted
 from lit_gpuguard.errors import ClaimError
-from lit_gpuguard.gpu import claim_locks, heirs, nvml, visibility
+from lit_gpuguard.gpu import claim_locks, heirs, nvml, tickets, visibility
 from lit_gpuguard.gpu.claim_locks import LockFolder
 from lit_gpuguard.gpu.nvml import Gpu, Link
 from lit_gpuguard.settings import CLAIM_VARIABLE
-from lit_gpuguard.system import cuda_driver, procfs
+from lit_gpuguard.system import cuda_driver, procfs, run_names
 from lit_gpuguard.system.terminal import say, say_once
 
 _POLL_EVERY_S = 0.25
+_LET_AHEAD_S = 2.0
+"""Even a job that will not wait gives those before it this long to take what is free."""
 
 
 def claim(count: int, wait_s: float) -> list[str]:
@@ -63,28 +65,49 @@ def _link_cost(link: Link) -> int:
 
 
 def _wait_and_take(count: int, deadline: float) -> list[str]:
-    has_spoken = False
+    entry = tickets.Entry(run_names.choose(), count, [str(gpu.uuid) for gpu in _visible_gpus(count)])
+    with claim_locks.take_turn():
+        try:
+            ticket = tickets.Ticket(entry)
+        except OSError as error:
+            raise ClaimError(f"No file can be made in {claim_locks.FOLDER}: {error.strerror}.") from None
+    try:
+        return _wait_in_line(ticket, entry, deadline)
+    except BaseException:
+        ticket.discard()
+        raise
+
+
+def _wait_in_line(ticket: tickets.Ticket, entry: tickets.Entry, deadline: float) -> list[str]:
+    """A job may take no GPU that an earlier one waits for. Otherwise jobs of one GPU would starve a job of two."""
+    count, said_place = entry.wanted, None
     while True:
         gpus = _visible_gpus(count)
         obstacles: list[str] = []
         with claim_locks.take_turn() as folder:
-            if uuids := _join_sibling(folder, gpus, count) or _take(folder, gpus, count, obstacles):
+            others = tickets.read_all(before=ticket)
+            if uuids := _join_sibling(folder, gpus, count) or _take(folder, gpus, count, others, obstacles):
+                ticket.write(entry._replace(gpus=uuids, is_waiting=False))
                 return uuids
+            ticket.write(entry)
+        place = 1 + sum(other.is_waiting and not set(other.gpus).isdisjoint(entry.gpus) for other in others)
         summary = f"{counted(count, 'GPU')}, and {len(gpus) - len(obstacles)} of {len(gpus)} are free."
-        if time.monotonic() >= deadline:
+        if time.monotonic() >= deadline + _LET_AHEAD_S * (place > 1):
             raise ClaimError("\n".join([f"This job needs {summary}", *obstacles, "Ask for fewer, or allow a wait."]))
-        if not has_spoken:
-            say("\n".join([f"waiting: this job needs {summary}", *obstacles]))
-            has_spoken = True
+        if place != said_place and time.monotonic() < deadline:
+            say("\n".join([f"waiting: this job is number {place} in line. It needs {summary}", *obstacles]))
+            said_place = place
         time.sleep(_POLL_EVERY_S)
 
 
-def _take(folder: LockFolder, gpus: list[Gpu], count: int, obstacles: list[str]) -> list[str]:
+def _take(
+    folder: LockFolder, gpus: list[Gpu], count: int, others: list[tickets.Entry], obstacles: list[str]
+) -> list[str]:
     """All or nothing. What stands in the way is added to ``obstacles``."""
     held, keep = {}, []
     try:
         for gpu in gpus:
-            outcome = _try_to_take(folder, gpu)
+            outcome = _try_to_take(folder, gpu, [other for other in others if gpu.uuid in other.gpus])
             if isinstance(outcome, str):
                 obstacles.append(f"  GPU {gpu.index} ({gpu.name or 'unknown model'}): {outcome}")
             else:
@@ -99,7 +122,7 @@ def _take(folder: LockFolder, gpus: list[Gpu], count: int, obstacles: list[str])
     return [str(gpu.uuid) for gpu in keep]
 
 
-def _try_to_take(folder: LockFolder, gpu: Gpu) -> int | str:
+def _try_to_take(folder: LockFolder, gpu: Gpu, others: list[tickets.Entry]) -> int | str:
     if gpu.uuid is None or gpu.users is None:
         return "NVML does not tell who uses it"
     try:
@@ -107,13 +130,16 @@ def _try_to_take(folder: LockFolder, gpu: Gpu) -> int | str:
     except OSError as error:
         return f"its lock file in {claim_locks.FOLDER} cannot be used ({error.strerror})"
     if fd is None:
-        return f"claimed by {procfs.describe(folder.holder(gpu.uuid))}"
+        name = next((f", the run `{other.name}`" for other in others if not other.is_waiting), "")
+        return f"claimed by {procfs.describe(folder.holder(gpu.uuid))}{name}"
     if gpu.users:
-        obstacle = f"in use by {', '.join(map(str, gpu.users))}"
+        obstacle = f"in use by {', '.join(procfs.describe(user.pid) for user in gpu.users)}"
     elif gpu.has_hidden_user:
         obstacle = f"in use by a process that cannot be seen from here ({gpu.memory_used_mib} MiB)"
     elif gpu.refuses_compute:
         obstacle = "its compute mode is 'prohibited'"
+    elif ahead := next((other for other in others if other.is_waiting), None):
+        obstacle = f"kept for `{ahead.name}`, which has waited longer"
     else:
         return fd
     os.close(fd)

@@ -71,6 +71,10 @@ class State:
     """A subprocess may be gone before the sentinel can look this up."""
     session: int = field(default_factory=lambda: os.getsid(0))
     folder: str = field(default_factory=lambda: link("/proc/self/cwd"))
+    run_name: str = ""
+    total_steps: Optional[int] = None
+    resumed_from: str = ""
+    """The checkpoint with which its fit has begun."""
     rank: Optional[int] = None
     launcher: bool = False
     spec: Optional[JobSpec] = None

@@ -101,10 +101,6 @@ def is_fork(process: Identity) -> bool:
     return any(map(_FORM.search, procfs.open_files(process.pid).values()))
 
 
-def describe(processes: list[Identity]) -> str:
-    return f"processes left over from earlier runs: {name_processes(processes)}"
-
-
 def name_processes(processes: list[Identity]) -> str:
     named = ", ".join(f"{process.pid} ({procfs.short_command(process.pid)})" for process in processes[:6])
     return named + (" and more" if len(processes) > 6 else "")

@@ -70,7 +70,11 @@ def _read_folder(folder: Path) -> Report:
             raise
         log.ignored(error)  # any file's name can end with a number
     if reports:
-        return _explain_report(reports[-1])
+        report = _explain_report(reports[-1])
+        if len(reports) > 1:
+            newest = f"This is the newest of {len(reports)} incidents here. `gpuguard incidents {folder}` has them all."
+            report.verdict.details.append(newest)
+        return report
     inner = sorted(filter(_is_open_folder, [*folder.glob("*"), *folder.glob("gpuguard/*")]))
     noticed = list(filter(notices.is_notice, inner))
     if logs:

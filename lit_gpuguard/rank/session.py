@@ -26,7 +26,7 @@ from lit_gpuguard.rank import cuda, frames, groups, jobs, programs, step_hooks
 from lit_gpuguard.rank.outputs import LastingFilesTask
 from lit_gpuguard.rank.reporter import RECONNECTING, Link, Reporter
 from lit_gpuguard.rank.training import NO_TRAINING, OWN_LOOP, OwnLoop, Training, follow_optimizers
-from lit_gpuguard.system import boundary, descriptors, log, open_files, procfs, terminal
+from lit_gpuguard.system import boundary, descriptors, log, open_files, procfs, run_names, terminal
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.patching import wrap
 
@@ -89,6 +89,7 @@ class Session:
         self.unregister()
         self.install_hooks()
         state.pauses, state.notebook = list(self._pauses), terminal.in_notebook() and not _is_forked_child()
+        state.run_name = run_names.choose() if state.spec else ""
         try:
             procfs.check_is_own()
             connection = jobs.reach_sentinel(job_id) if state.spec else channel.connect(job_id.key)
@@ -239,6 +240,18 @@ class Session:
         lasting = sorted(open_files.list_outputs(os.getpid()))
         if self.reporter is not None and lasting != self.reporter.state.lasting_files:
             self.reporter.update(lasting_files=lasting)
+
+    @contained
+    def note_run(self, logged_as: str, total_steps: int | None) -> None:
+        if self.reporter is not None:
+            self.reporter.update(run_name=run_names.choose(logged_as), total_steps=total_steps)
+
+    @contained
+    def note_start(self, path: str, step: int) -> None:
+        """A fit begins, from this checkpoint unless the path is empty."""
+        self.note_checkpoint(path, step)
+        if self.reporter is not None and self.reporter.state.checkpoint:
+            self.reporter.update(resumed_from=self.reporter.state.checkpoint.path)
 
     @contained
     def note_fit(self, fit: str | None) -> None:

@@ -62,7 +62,7 @@ def _register_hooks_again(wrapper: Wrapper, ddp: Any) -> None:
     setattr(ddp, upstream.COMM_HOOKS.name, [])
     for method, args, kwargs in hooks:
         getattr(ddp, method)(*args, **kwargs)
-        state = kwargs.get("state", next(iter(args), None))
+        state: Any = kwargs.get("state", next(iter(args), None))
         if hasattr(state, "start_powerSGD_iter"):  # it keeps tensors for each bucket, and those settle in two steps
             state.iter = min(state.iter, max(0, state.start_powerSGD_iter - 2))
             for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):

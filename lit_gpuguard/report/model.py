@@ -39,6 +39,8 @@ class Report:
     time: str | None = None
     """When the verdict was reached, in ISO 8601."""
     work: KeptWork | None = None
+    name: str = ""
+    """The run's."""
 
 
 def state_of(rank: Rank) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import html
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Collective, Rank, Stack
-from lit_gpuguard.diagnosis.words import duration, name_ranks, place
+from lit_gpuguard.diagnosis.words import count, duration, name_ranks, place
 from lit_gpuguard.report import text
 from lit_gpuguard.report.model import Report, state_of
 
@@ -34,6 +35,10 @@ small, .note { color: var(--calm) } small { display: block } .scroll { overflow-
 .lane.culprit u { background: var(--bad) } .lane.culprit b { color: var(--bad); font-weight: 700 }
 .lane b { position: absolute; left: -5rem; font: 11px/14px system-ui }
 .axis { display: flex; justify-content: space-between; margin-left: 5rem }
+.incident { border-left: 4px solid var(--wait); border-bottom: 1px solid var(--line); padding: .5rem .8rem }
+.incident.failed { border-left-color: var(--bad) } .incident summary span:nth-child(2) { font-weight: 600 }
+.incident summary { display: grid; grid-template-columns: repeat(auto-fit, minmax(13rem, 1fr)); gap: 0 1rem }
+.incident summary small { grid-column: 1 / -1 } .incident span, .incident small { overflow-wrap: anywhere }
 """
 
 
@@ -51,16 +56,41 @@ def render(report: Report) -> str:
         "Stacks": _stacks(report.evidence.ranks, culprits),
     }
     return "\n".join([
-        f'{DOCTYPE}<html lang="en"><meta charset="utf-8">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>gpuguard: {text.TITLES[verdict.cause]}</title><style>{_STYLE}</style>",
+        _begin(text.TITLES[verdict.cause]),
         f'<p class="cause">gpuguard: {verdict.cause.value}</p><h1>{_text(verdict.summary)}</h1><table>{rows}</table>',
         *(f"<p>{_text(line)}</p>" for line in verdict.details),
         *(f'<p class="fix"><b>Fix:</b> {_text(advice)}</p>' for advice in verdict.advice),
         *(f"<h2>{title}</h2>{body}" for title, body in sections.items() if body),
         "</html>\n",
     ])  # fmt: skip
+
+
+def render_incidents(folder: str, incidents: list[tuple[dict[str, Any], str]]) -> str:
+    """Each comes as ``gpuguard incidents --json`` prints it, and with its whole text. The newest is shown first."""
+    blocks = []
+    for incident, whole in reversed(incidents):
+        what = incident["cause"] or f"warning: {incident['warning']}"
+        cells = [text.time_of_day(incident["time"]), incident["name"], what, incident["outcome"]]
+        resume = f'<p class="fix">{_text(incident["resume"])}</p>' if incident["resume"] else ""
+        blocks.append(
+            f'<details class="incident {"failed" if incident["cause"] else "warned"}"><summary>'
+            + "".join(f"<span>{_text(cell)}</span>" for cell in cells)
+            + f"<small>{_text(incident['summary'])}</small></summary>"
+            + f"{_pre(whole.splitlines())}{resume}<small>{_text(incident['folder'])}</small></details>"
+        )
+    heading = f"<h1>{count(len(incidents), 'incident')} under {_text(folder)}</h1>"
+    return "\n".join(
+        [_begin("incidents"), heading, '<p class="note">Open one for its whole text.</p>', *blocks, "</html>\n"]
+    )
+
+
+def _begin(title: str) -> str:
+    return (
+        f'{DOCTYPE}<html lang="en"><meta charset="utf-8">\n'
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">\n"""
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>gpuguard: {title}</title><style>{_STYLE}</style>"
+    )
 
 
 def _timeline(ranks: list[Rank], culprits: set[int]) -> str:

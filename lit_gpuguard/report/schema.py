@@ -77,7 +77,7 @@ KEYS: dict[type, dict[str, str]] = {
     Growth: _keys("on_gpu bytes_per_step total since_step holder full_at"),
     Holder: _keys("path items keeps_graph is_parameter"),
     GpuUser: _keys("name taken rank"),
-    LockWait: _keys("path holder_pid holder_command"),
+    LockWait: _keys("path holder_pid holder_command is_holder_left_over"),
 }
 """For each stored type, its keys and the attribute that each one holds."""
 _NOT_IN_STATUS = ("collectives", "issued", "loops", "record", "environment")
@@ -92,6 +92,7 @@ def write_head(report: Report) -> dict[str, Any]:
     """All but the evidence."""
     head = {"schema": VERSION, "verdict": _codec.encode(report.verdict), "reason": report.reason, "time": report.time}
     head |= {"checkpoint": _codec.encode(report.work), "source": report.source, "quotes": report.quotes}
+    head["name"] = report.name
     return secrets.redact_all(head)
 
 
@@ -108,13 +109,14 @@ def read(data: Any) -> Report:
         verdict, evidence = _codec.decode(Verdict, data["verdict"]), _codec.decode(Evidence, data)
         quotes = _codec.decode(list[str], data.get("quotes", []))
         time = _codec.decode(str, data["time"]) if data.get("time") else None
+        name = _codec.decode(str, data.get("name", ""))
         work = _codec.decode(KeptWork, data["checkpoint"]) if data.get("checkpoint") else None
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise InputError(f"it is damaged ({error})") from error
     for rank, stored in zip(evidence.ranks, data["ranks"]):
         if rank.failure and "kind" not in stored["failure"]:
             rank.failure = _with_kind(rank.failure)
-    return Report(verdict, evidence, data.get("reason"), data.get("source", "live"), quotes, time, work)
+    return Report(verdict, evidence, data.get("reason"), data.get("source", "live"), quotes, time, work, name)
 
 
 def write_status(

@@ -126,6 +126,9 @@ def render_notice(evidence: Evidence, standstill_s: float, time: str) -> str:
         lines += [f"  Rank {starved.rank}: {line}" for line in loader.details]
         lines += [f"    {loader.location.code}"] if loader.location else []
         lines += [_wrap(FIX_LABEL + advice) for advice in loader.advice]
+    elif waiter := next((rank for rank in suspects if any(each.lock for each in (rank, *rank.children))), None):
+        lines += [f"  {line}" for line in stalls.describe_waits(waiter)]
+        lines += [_wrap(FIX_LABEL + advice) for advice in filter(None, [stalls.advise_on_leftover(waiter)])]
     return harmless("\n".join(lines) + "\n")
 
 

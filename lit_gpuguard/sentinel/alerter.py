@@ -19,6 +19,7 @@ from lit_gpuguard.report.folder import now
 from lit_gpuguard.report.model import Report
 from lit_gpuguard.report.trimming import trim
 from lit_gpuguard.sentinel.processes import ProcessTable
+from lit_gpuguard.sentinel.run_facts import RunFacts
 from lit_gpuguard.settings import Settings
 from lit_gpuguard.system import procfs
 
@@ -26,8 +27,8 @@ _SENT_WITHIN_S = 4.5
 
 
 class Alerter:
-    def __init__(self, table: ProcessTable) -> None:
-        self._table = table
+    def __init__(self, table: ProcessTable, run: RunFacts) -> None:
+        self._table, self._run = table, run
         self._senders: list[alerts.Sender] = []
         self._started_at = 0.0
 
@@ -43,12 +44,12 @@ class Alerter:
             verdict = Verdict(
                 fault.alert_cause, list(fault.ranks), fault.summary, [fault.advice], details=fault.details
             )
-            report = schema.write(Report(verdict, Evidence([]), time=now()))
+            report = schema.write(Report(verdict, Evidence([]), time=now(), name=self._run.name))
             self._send(f"warning: {fault.kind}", shown, report | {"warning": fault.kind}, folder)
 
     def _send(self, what: str, body: str, report: dict[str, Any], folder: Path) -> None:
         assert self._table.spec is not None
-        title = f"gpuguard: {what} on {socket.gethostname()}, in {self._table.folder}"
+        title = f"gpuguard: {what} in {self._run.name}, on {socket.gethostname()}, in {self._table.folder}"
         # A process with the guard's own variables would count as a part of the job.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("_GPUGUARD_")}
         message = alerts.Message(text.harmless(title), text.harmless(body), json.dumps(report))

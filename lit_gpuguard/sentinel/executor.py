@@ -8,17 +8,19 @@ from functools import singledispatchmethod
 
 from lit_gpuguard.checks.comparison import Checks
 from lit_gpuguard.checks.measurements import SilentFault
-from lit_gpuguard.diagnosis.verdict import Cause, Outcome, RenderedVerdict
+from lit_gpuguard.diagnosis.verdict import Cause, Outcome, RenderedVerdict, RestartDecision
+from lit_gpuguard.launchers import torchrun
 from lit_gpuguard.link import channel, messages, ownership
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.recovery import retry
-from lit_gpuguard.report import folder, schema, text
+from lit_gpuguard.report import folder, outcomes, schema, text
 from lit_gpuguard.sentinel import forced_dumps, logger_services, silent_faults, termination
 from lit_gpuguard.sentinel.alerter import Alerter
 from lit_gpuguard.sentinel.cluster import ClusterLink
 from lit_gpuguard.sentinel.incidents import IncidentFolders
 from lit_gpuguard.sentinel.kept_work import WorkKeeper
 from lit_gpuguard.sentinel.processes import ProcessTable
+from lit_gpuguard.sentinel.run_facts import RunFacts
 from lit_gpuguard.supervisor import actions
 from lit_gpuguard.supervisor.actions import Action, Sample
 from lit_gpuguard.system import log, terminal
@@ -33,7 +35,12 @@ class Executor:
 
     def __init__(self, table: ProcessTable, cluster: ClusterLink) -> None:
         self._table, self._cluster = table, cluster
-        self._folders, self._alerter, self._checks = IncidentFolders(table), Alerter(table), Checks()
+        self._run = RunFacts(table)
+        self._folders, self._alerter, self._checks = (
+            IncidentFolders(table, self._run),
+            Alerter(table, self._run),
+            Checks(),
+        )
         self._keeper = WorkKeeper(table)
         self._own_verdict: RenderedVerdict | None = None
         self._unshown = ""
@@ -59,11 +66,16 @@ class Executor:
         """Keep the ranks' work, and compare their measurements. This ends no job, so it needs no supervisor."""
         logger_services.flush_those_of_dead_ranks(self._table)
         self._keeper.follow()
+        self._run.follow_pace()
+        for line in self._run.find_leftovers_on_gpus():
+            print_now(text.harmless(line))
         silent_faults.run(self._checks, self._table, self._cluster, self._warn)
 
     def close(self) -> None:
         self._finish_writing()
         self._keeper.close()
+        if self._own_verdict is None or not self._own_verdict.ends_job:
+            self._folders.note_end()
         if path := self._keeper.find_unwritten():
             print_now(self._shorten(f"gpuguard: the rank could not finish {path}. Use the checkpoint before it.\n"))
 
@@ -86,7 +98,7 @@ class Executor:
             visitor, query = self._table.status_queries.pop()
             shares = self._checks.slow_rank.waiting_shares()
             job = schema.write_status(action.evidence, self._table.folder, action.paused, query.stacks, shares)
-            visitor.send(messages.Status(job))
+            visitor.send(messages.Status(job | self._run.describe()))
 
     @_do.register
     def _print(self, action: actions.Print) -> None:
@@ -105,6 +117,7 @@ class Executor:
         restart = None
         if self._spec.attempt is not None and action.ends_job and self._has_one_wrapper:
             restart = retry.decide(action.verdict, self._keeper.describe_standing(work), self._spec.attempt)
+        self._folders.note_outcome(place, _name_outcome(action.ends_job, restart), work.path if work else "")
         shown = self._shorten(text.render(report))
         self._own_verdict = RenderedVerdict(action.verdict, shown, self._shorten(saved), action.ends_job, restart)
         self._cluster.announce(self._own_verdict)
@@ -168,6 +181,9 @@ class Executor:
             self._unshown = message
         else:
             print_now(message)
+        if outcome is Outcome.NOTHING_ENDED and self._spec.wrapper and (wrapper := channel.connect(self._spec.wrapper)):
+            with wrapper.socket:
+                wrapper.send(messages.Ended(action.verdict.verdict, outcome, ""))
 
     @_do.register
     def _grant_exit(self, action: actions.GrantExit) -> None:
@@ -254,6 +270,16 @@ class Executor:
     def _shorten(self, message: str) -> str:
         """Make paths relative to the ranks' working directory."""
         return message.replace(f" {self._table.folder}/", " ") if len(self._table.folder) > 1 else message
+
+
+def _name_outcome(ends_job: bool, restart: RestartDecision | None) -> str:
+    if not ends_job:
+        return outcomes.WENT_ON
+    if restart is not None:
+        return outcomes.RESTARTED if restart.next_attempt else outcomes.GIVEN_UP
+    if allowed := torchrun.count_allowed_restarts():
+        return outcomes.RESTARTED if torchrun.count_restarts() < allowed else outcomes.GIVEN_UP
+    return outcomes.ENDED
 
 
 def print_now(message: str) -> None:

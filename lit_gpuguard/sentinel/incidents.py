@@ -10,22 +10,24 @@ from pathlib import Path
 
 from lit_gpuguard.diagnosis import departures
 from lit_gpuguard.diagnosis.evidence import Evidence
-from lit_gpuguard.report import folder
+from lit_gpuguard.report import folder, outcomes
 from lit_gpuguard.report.model import KeptWork, Report
 from lit_gpuguard.sentinel.processes import ProcessTable
+from lit_gpuguard.sentinel.run_facts import RunFacts
 from lit_gpuguard.supervisor.actions import WriteReport
 from lit_gpuguard.system import log
 from lit_gpuguard.system.deadline import call_within
 
 _DISK_WITHIN_S = 3.0
+_NOTE_WITHIN_S = 0.5
 _KEPT_NOTICE_FOLDERS = 3
 
 
 class IncidentFolders:
     """Each method that saves returns a sentence that says where, or why not. None waits long for a dead disk."""
 
-    def __init__(self, table: ProcessTable) -> None:
-        self._table = table
+    def __init__(self, table: ProcessTable, run: RunFacts) -> None:
+        self._table, self._run = table, run
         self._incident: tuple[int, Path] | None = None
         self._notice_folders: deque[Path] = deque()
         """Those that hold no report. A long run with slow phases would otherwise fill the disk with them."""
@@ -48,15 +50,39 @@ class IncidentFolders:
         place = self._report_dir() / f"{folder.new_name()}-warning"
         with log.ignoring(OSError):
             call_within(_DISK_WITHIN_S, lambda: folder.save_warning(printed, place))
+            self.note_outcome(place, outcomes.WENT_ON, "")
             return place, f"Saved in {place}/"
         return place, "It could not be saved."
 
     def save_report(self, action: WriteReport, work: KeptWork | None) -> tuple[Report, Path, str]:
         report = Report(action.verdict, _as_at_failure(action.evidence), action.limit, time=folder.now(), work=work)
+        report.name = self._run.name
         place = self._folder_of(action.incident, self._report_dir_of_failure(action))
         if place in self._notice_folders:
             self._notice_folders.remove(place)
         return report, place, self._save(report, place)
+
+    def note_outcome(self, place: Path, outcome: str, checkpoint: str) -> None:
+        note = outcomes.RunNote(self._run.name, self._run.job, checkpoint, outcome)
+        with log.ignoring(OSError):
+            call_within(_NOTE_WITHIN_S, lambda: outcomes.save(note, place))
+        if outcome in (outcomes.ENDED, outcomes.GIVEN_UP):
+            self._settle(outcome)
+
+    def note_end(self) -> None:
+        """The job is over, and no verdict has ended it."""
+        ranks = self._table.registered.values()
+        is_whole = all(
+            rank.state.leaving and not rank.state.in_trainer_call and not rank.last_signal[0] for rank in ranks
+        )
+        has_failed = any(rank.failure and rank.failure.trainer_call == rank.state.trainer_call for rank in ranks)
+        if any(rank.state.trainer_call for rank in ranks):
+            self._settle(outcomes.FINISHED if is_whole and not has_failed else outcomes.ENDED)
+
+    def _settle(self, ending: str) -> None:
+        run = self._run
+        with log.ignoring(OSError):
+            call_within(_NOTE_WITHIN_S, lambda: outcomes.settle(self._report_dir(), run.job, run.resumed_from, ending))
 
     def _save(self, report: Report, place: Path) -> str:
         try:

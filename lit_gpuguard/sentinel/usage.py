@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from lit_gpuguard import leftovers
 from lit_gpuguard.diagnosis.evidence import GpuLoad, LockWait, Process, Rank
 from lit_gpuguard.gpu import nvml
 from lit_gpuguard.supervisor.observation import ProcessUsage, ThreadUsage, Traffic, Usage
@@ -38,7 +39,9 @@ def find_lock_wait(pid: int, polled_path: str | None) -> LockWait | None:
     if path is None:
         return None
     holder = procfs.lock_holder(path)
-    return LockWait(path, holder, procfs.short_command(holder) if holder else "")
+    if holder is None:
+        return LockWait(path)
+    return LockWait(path, holder, procfs.short_command(holder), leftovers.is_leftover(holder))
 
 
 def _lock_holders(waiters: list[Process]) -> set[int]:

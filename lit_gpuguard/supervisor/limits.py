@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Callable, NamedTuple, Optional
 
-from lit_gpuguard.diagnosis import departures, policy, stacks
+from lit_gpuguard.diagnosis import departures, policy, stacks, stalls
 from lit_gpuguard.diagnosis.evidence import Evidence, GpuLoad, Rank
 from lit_gpuguard.diagnosis.wait_graph import WaitGraph, is_stuck_behind_nccl
 from lit_gpuguard.diagnosis.words import duration
@@ -103,6 +103,12 @@ def _wait_for_idle_rank_s(job: Standstill) -> float | None:
     return min(max(rank.waiting_s for rank in job.waiters), max(rank.idle_s for rank in job.awaited))
 
 
+def _wait_for_leftover_s(job: Standstill) -> float | None:
+    """A rank counts as idle only while the holder of its lock is idle too."""
+    waiting = [rank for rank in job.evidence.living if stalls.advise_on_leftover(rank)]
+    return max((min(rank.idle_s, rank.stalled_s) for rank in waiting), default=None)
+
+
 def _idle_in_cycle_s(job: Standstill) -> float | None:
     """A cycle that is no proof, since a side thread might break it. Under NCCL, a rank spins instead of idling."""
 
@@ -170,11 +176,13 @@ def _group_timeout_s(job: Standstill) -> float | None:
 _STARTUP, _HANG, _BARRIER = ("startup_timeout",), ("hang_timeout",), ("barrier_timeout",)
 _FIRST_COLLECTIVE = "a group's first collective gets {}"
 _IDLE_RANK = "an idle rank is waited for {}"
+_LEFTOVER = "an idle process of an earlier run is waited for {}"
 _GROUP_TIMEOUT = "the process group's own timeout of {} is about to end the wait"
 
 _AT_RENDEZVOUS = (
     Limit("startup_timeout is {}", _longest_wait_s, lambda job: job.settings.startup_timeout),
     Limit(_FIRST_COLLECTIVE, _connecting_s, lambda _: policy.FIRST_COLLECTIVE_S, _STARTUP),
+    Limit(_LEFTOVER, _wait_for_leftover_s, lambda _: policy.IDLE_LEFTOVER_S, _STARTUP),
     Limit(_IDLE_RANK, _wait_for_idle_rank_s, lambda _: policy.IDLE_CULPRIT_S, _STARTUP),
     Limit(_GROUP_TIMEOUT, _wait_in_group_s, _group_timeout_s, _STARTUP),
 )
@@ -183,6 +191,7 @@ _AFTER_RENDEZVOUS = (
     Limit("barrier_timeout is {}", _longest_wait_s, lambda job: job.settings.barrier_timeout),
     Limit("a silent node is waited for {}", _wait_for_silent_node_s, lambda _: policy.CUT_OFF_S, _HANG + _BARRIER),
     Limit(_FIRST_COLLECTIVE, _first_collective_s, lambda _: policy.FIRST_COLLECTIVE_S, _HANG + _BARRIER),
+    Limit(_LEFTOVER, _wait_for_leftover_s, lambda _: policy.IDLE_LEFTOVER_S, _HANG + _BARRIER),
     Limit(_IDLE_RANK, _wait_for_idle_rank_s, lambda _: policy.IDLE_CULPRIT_S, _HANG + _BARRIER),
     Limit(_IDLE_RANK, _idle_in_cycle_s, lambda _: policy.IDLE_CULPRIT_S, _HANG + _BARRIER),
     Limit(_GROUP_TIMEOUT, _wait_in_group_s, _group_timeout_s, _BARRIER),

@@ -6,7 +6,7 @@ import os
 import re
 
 from lit_gpuguard.system import procfs
-from lit_gpuguard.system.files import read
+from lit_gpuguard.system.procfs import read_open_flags
 
 _NO_FILE = re.compile(r"/(proc|sys)/|/dev/(?!shm/)|.* \(deleted\)$")
 _LOG_OR_LOCK = re.compile(r"\.(log|wandb)$|\.tfevents\.|(?<![a-z])lock$")
@@ -18,15 +18,10 @@ def list_files(pid: int) -> dict[int, str]:
 
 
 def list_writable(pid: int) -> dict[int, str]:
-    return {fd: path for fd, path in list_files(pid).items() if _read_flags(pid, fd) & os.O_ACCMODE != os.O_RDONLY}
+    return {fd: path for fd, path in list_files(pid).items() if read_open_flags(pid, fd) & os.O_ACCMODE}
 
 
 def list_outputs(pid: int) -> set[str]:
     """The files that are whole only once they are closed. A log is whole after each line, and a lock holds nothing."""
     files = list_writable(pid).items()
-    return {path for fd, path in files if not _read_flags(pid, fd) & os.O_APPEND and not _LOG_OR_LOCK.search(path)}
-
-
-def _read_flags(pid: int, fd: int) -> int:
-    found = re.search(r"flags:\s+(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"))
-    return int(found[1], 8) if found else os.O_RDONLY
+    return {path for fd, path in files if not (read_open_flags(pid, fd) & os.O_APPEND or _LOG_OR_LOCK.search(path))}

@@ -8,7 +8,7 @@ import re
 import time
 from typing import NamedTuple
 
-from lit_gpuguard.system import log
+from lit_gpuguard.system import log, run_names
 from lit_gpuguard.system.files import read
 
 
@@ -22,6 +22,7 @@ class Stat(NamedTuple):
     started: int
     """In ticks since boot, so that a jump of the wall clock does not change it."""
     wait_status: int
+    flags: int = 0
 
 
 class Identity(NamedTuple):
@@ -108,6 +109,7 @@ def stat(pid: int, thread: int | None = None) -> Stat | None:
         children_cpu_ticks=children_user + children_system,
         started=int(fields[19]),
         wait_status=int(fields[49]) if len(fields) > 49 else 0,
+        flags=int(fields[6]),
     )
 
 
@@ -134,6 +136,11 @@ def link(path: str) -> str:
 
 def open_files(pid: int) -> dict[int, str]:
     return {fd: link(f"/proc/{pid}/fd/{fd}") for fd in numbers_in(f"/proc/{pid}/fd")}
+
+
+def read_open_flags(pid: int, fd: int) -> int:
+    found = re.search(r"flags:\s+(\d+)", read(f"/proc/{pid}/fdinfo/{fd}"))
+    return int(found[1], 8) if found else os.O_RDONLY
 
 
 def catches(pid: int, signum: int) -> bool:
@@ -215,6 +222,13 @@ def describe(pid: int | None) -> str:
         log.ignored(error)
         return f"process {pid}" if pid else "a process that cannot be seen from here"
     return f"process {pid} of {user} ({short_command(pid or 0)})"
+
+
+def name_command(pid: int) -> str:
+    """The whole command without its secrets, for a process of the user's own."""
+    words = read(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
+    is_helper = any("from multiprocessing" in word for word in words)
+    return "a child of multiprocessing" if is_helper else run_names.shorten(run_names.of_command(words))
 
 
 def short_command(pid: int) -> str:

@@ -1,6 +1,7 @@
 """``claim_gpus``, through the real pynvml."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -189,3 +190,47 @@ def test_a_worker_keeps_the_claim_of_a_launcher_that_has_gone(lab, launch):
     assert "claimed by process" in outcome(start(lab, "-", 1))
     lab.script("", "done")
     assert outcome(start(lab, "-", "1, wait=60")) == [0]
+
+
+CONTENDER = """
+log = os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+os.write(log, f"take {os.environ['GPUGUARD_NAME']} {','.join(claimed)}\\n".encode())
+while not os.path.exists("release " + os.environ["GPUGUARD_NAME"]): time.sleep(0.01)
+"""
+
+
+def queue_up(lab, flags, count, name, **env):
+    job = start(lab, flags, f"{count}, wait='off'", after=CONTENDER, env={"GPUGUARD_NAME": name, **env})
+    wait_for(lambda: "waiting" in job.output or "got " in job.output, lambda: job.output)
+    return job
+
+
+def read_log(lab):
+    return [line.split()[1:] for line in (lab.folder / "log").read_text().splitlines()]
+
+
+def test_sixteen_contenders_are_served_in_order_and_never_share_a_gpu(lab):
+    jobs = {str(number): queue_up(lab, "- - -", 1 + (number % 3 == 2), str(number)) for number in range(16)}
+    assert "number 14 in line" in jobs["15"].output and "the run `0`" in jobs["15"].output, jobs["15"].output
+    for name in ("4", "5", "11"):
+        os.kill(jobs.pop(name).pid, signal.SIGKILL)
+    order = list(jobs)
+    for index, name in enumerate(order):
+        wait_for(lambda name=name: name in dict(read_log(lab)))
+        held = [gpu for holder, gpus in read_log(lab) if holder in order[index:] for gpu in gpus.split(",")]
+        assert len(held) == len(set(held))
+        os.kill(jobs[name].pid, signal.SIGKILL) if index % 2 else (lab.folder / f"release {name}").touch()
+        jobs[name].wait()
+    assert [name for name, _ in read_log(lab)] == order
+
+
+def test_a_waiter_that_is_suspended_or_wants_other_gpus_blocks_nobody(lab):
+    queue_up(lab, "- - -", 1, "holder", CUDA_VISIBLE_DEVICES="0")
+    large = queue_up(lab, "- - -", 2, "large", CUDA_VISIBLE_DEVICES="0,1")
+    assert outcome(queue_up(lab, "- - -", 1, "elsewhere", CUDA_VISIBLE_DEVICES="2")) == [2]
+    small = queue_up(lab, "- - -", 1, "small")
+    assert "kept for `large`" in small.output and "got" not in small.output
+    shown = lab.run(*GPUGUARD, "status", constants=fake_gpus.install(lab, "- - -")).output
+    assert re.search(r"(?m)^0 .* holder .* large \(2 GPUs\); small \(1 GPU\)$", shown), shown
+    os.kill(large.pid, signal.SIGSTOP)
+    assert outcome(small) == [1]

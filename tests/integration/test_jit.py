@@ -9,7 +9,7 @@ import builds
 import pytest
 from builds import EXTENSION, compiles
 from conftest import TORCH
-from harness import GPUGUARD, free_port, torchrun, wait_for
+from harness import GPUGUARD, ONLY_THIS_LAB, free_port, torchrun, wait_for
 
 file_is_lock = pytest.mark.skipif(TORCH >= (2, 14), reason="from torch 2.14 the lock file cannot go stale")
 
@@ -228,9 +228,7 @@ def test_clean_lists_then_removes_and_spares_live_and_whole_builds(lab):
     live = start_stalled(lab, "gsplat", at="linking")
     lab.script("build app: link main.o\n", "extensions/not-torchs/build.ninja")
     lab.script("", "extensions/not-torchs/lock")
-    nobody_left = {
-        "TEST_STARTUP_FILE": str(lab.script("from lit_gpuguard.link import ownership\nownership.leftovers = list"))
-    }
+    nobody_left = ONLY_THIS_LAB
     listed = json.loads(lab.run(*GPUGUARD, "clean", "--json", env=nobody_left).output)["builds"]
     folder = lab.folder / "extensions" / "tiny"
     expected = [("stale lock", str(folder / "lock"))] * (TORCH < (2, 14)) + [("half-finished build", str(folder))]
@@ -242,8 +240,7 @@ def test_clean_lists_then_removes_and_spares_live_and_whole_builds(lab):
 
 
 def clean(lab, *options, prefix=()):
-    nobody_left = lab.script("from lit_gpuguard.link import ownership\nownership.leftovers = list")
-    return lab.run(*prefix, *GPUGUARD, "clean", *options, env={"TEST_STARTUP_FILE": str(nobody_left)})
+    return lab.run(*prefix, *GPUGUARD, "clean", *options, env=ONLY_THIS_LAB)
 
 
 def test_clean_leaves_the_sources_that_lie_in_a_builds_folder(lab):

@@ -204,7 +204,7 @@ def test_status_points_out_the_slow_rank_and_harms_nothing(lab, stock_weights):
     shown, unfolded = (
         lab.run(*GPUGUARD, "status", job.pid, "--stacks", *more).output for more in ([], ["--all-frames"])
     )
-    assert shown.startswith(f"Job in {lab.folder}, 3 ranks") and shown.count("Job in") == 1
+    assert shown.startswith("run ") and shown.count(" 3 of ") == 3 and shown.count(f", in {lab.folder}:") == 1, shown
     assert "fit_loop.py" in unfolded and "fit_loop.py" not in shown
     assert lab.run(*GPUGUARD, "status", "nonesuch").status == 2
     assert "Rank 2 keeps the others waiting" in shown and f"faults.py:{line_of('wait_for_file')}" in shown

@@ -64,7 +64,7 @@ fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
 fabric.launch()
 if sys.argv[1:]:
     sys.exit(print("given", os.path.basename(sys.argv[1]), flush=True))
-def write_half(state, path, **_):
+def write_half(checkpoint, path, **_):
     open(path, "w").close()
     os.kill(os.getpid(), 9)
 for name in {}:

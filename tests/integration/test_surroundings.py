@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import GPUGUARD, PROGRAMS, TRAIN, line_of, wait_for
+from harness import GPUGUARD, ONLY_THIS_LAB, PROGRAMS, TRAIN, line_of, wait_for
 
 STALL = {"faults": [["block", "step", 1, 3]], "settings": {"hang_timeout": 2}}
 
@@ -205,8 +205,6 @@ def test_leftovers_are_those_of_a_job_that_lost_both_its_sentinel_and_its_main_p
     os.kill(job.pid, 9)
     orphans = wait_for(lambda: job.status and leftovers())
     assert len(orphans) == 3
-    only_ours = "from lit_gpuguard.link import ownership\nfind = ownership.leftovers\n"
-    only_ours += f"ownership.leftovers = lambda: [process for process in find() if process.pid in {orphans}]"
-    environment = {"TEST_STARTUP_FILE": str(lab.script(only_ours))}
+    environment = ONLY_THIS_LAB
     assert lab.run(*GPUGUARD, "clean", env=environment).output.count("leftover process") == 3 and leftovers()
     assert lab.run(*GPUGUARD, "clean", "--yes", env=environment).status == 0 and not leftovers()

@@ -246,7 +246,7 @@ class UnevenTraining(Mistake):
 
 class UnevenValidation(Mistake):
     def validation_step(self, batch, index):
-        self.log("loss", self.loss(batch), on_step=True, on_epoch=True, sync_dist=True)
+        self.log("loss", self.loss(batch), on_step=not FIXED, on_epoch=True, sync_dist=True)
 
     def run(self):
         make_trainer(callbacks=[lit_gpuguard.EvenSteps()] * FIXED).fit(self, loader(), Stream(5, 3).loader())

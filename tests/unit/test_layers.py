@@ -28,9 +28,10 @@ MAY_IMPORT = {
     "non_finite": {*BASE, "rank", "checks"},
     "recovery": {*BASE, "launchers", "rank"},
     "replicas": {*BASE, "rank", "checks", "recovery"},
+    "leftovers": {*BASE, "gpu", "link"},
     "jit": {*BASE, "rank"},
-    "sentinel": {*RUNTIME, "supervisor", "report", "gpu", "alerts"} - {"rank"},
-    "frameworks": {*RUNTIME, "api", "jit", "gpu", "pytorch_lightning"},
+    "sentinel": {*RUNTIME, "supervisor", "report", "gpu", "alerts", "leftovers"} - {"rank"},
+    "frameworks": {*RUNTIME, "api", "jit", "gpu", "leftovers", "pytorch_lightning"},
     "api": {*RUNTIME, "frameworks", "jit", "gpu", "replicas"},
 }
 PURE = {"__future__", "collections", "dataclasses", "enum", "functools", "itertools", "math", "re", "typing"}

@@ -28,7 +28,9 @@ _FAULTS = {
     "exit": (Cause.RANK_EXITED, "exits with status 0"),
 }
 _CURABLE = ("stall", "loader", "crash")
-_DISTRACTIONS = re.compile(r"_?GPUGUARD_|SLURM_|TORCHELASTIC_|MASTER_|(LOCAL_|NODE_|GROUP_)?RANK$|WORLD_SIZE$")
+_DISTRACTIONS = re.compile(
+    r"_?GPUGUARD_(?!LOG_LEVEL)|SLURM_|TORCHELASTIC_|MASTER_|(LOCAL_|NODE_|GROUP_)?RANK$|WORLD_SIZE$"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,12 +47,15 @@ def run(arguments: argparse.Namespace) -> int:
     wrapper = [sys.executable, "-m", "lit_gpuguard", "run", "--restarts=1", "--"] if arguments.restart else []
     # Copied out of the package, the script counts as the user's own code. It stays, beside its report.
     folder = Path(tempfile.mkdtemp(prefix="gpuguard-demo-"))
-    shutil.copy(Path(__file__).with_name("train.py"), folder)
-    say(f"demo. {folder}/train.py trains on 3 CPU ranks, and rank {_FAULTY_RANK} {story}.")
+    code = folder / "code"  # paths inside the working directory would be printed as relative ones
+    code.mkdir()
+    shutil.copy(Path(__file__).with_name("train.py"), code)
+    say(f"demo. {code}/train.py trains on 3 CPU ranks, and rank {_FAULTY_RANK} {story}.")
     environment = {name: value for name, value in os.environ.items() if not _DISTRACTIONS.match(name)}
+    environment["GPUGUARD_REPORT_DIR"] = str(folder / "gpuguard")
     training = subprocess.run(
         [*wrapper, sys.executable, "train.py", fault],
-        cwd=folder,
+        cwd=code,
         env=environment | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
         stdout=sys.stderr,
         preexec_fn=die_with_parent,

@@ -1,7 +1,6 @@
 """A small training with a fault on rank 1. Run it as ``python train.py FAULT``."""
 
 import ctypes
-import glob
 import logging
 import os
 import sys
@@ -19,7 +18,7 @@ FAULT = sys.argv[-1]
 
 def is_first_time() -> bool:
     """After a restart, the bad luck is over."""
-    return "GPUGUARD_RESCUE" not in os.environ or not glob.glob("gpuguard/*/report.json")
+    return os.environ.get("GPUGUARD_RESTART_COUNT", "0") == "0"
 
 
 class Points(torch.utils.data.IterableDataset[torch.Tensor]):
@@ -68,7 +67,8 @@ class Sphere(pl.LightningModule):
 
 
 if __name__ == "__main__":
-    logging.disable(logging.INFO)
+    for library in ("lightning", "lightning.pytorch", "lightning.fabric", "torch.multiprocessing.spawn"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     # A stall cannot be proved, and by default gets 5 minutes. The other faults need no timeout.
     strategy = SafeDDP(start_method="fork", barrier_timeout=4 if FAULT in ("stall", "loader") else None)

@@ -12,6 +12,7 @@ from lit_gpuguard.cli.doctor.finding import Finding, Level
 from lit_gpuguard.errors import LaunchError
 from lit_gpuguard.gpu import auto, nvml, pci, presets, probe, visibility
 from lit_gpuguard.gpu.nvml import Gpu, Link
+from lit_gpuguard.system import procfs
 from lit_gpuguard.system.packages import torch_cuda
 
 _HARDWARE_FIX = "Turn off ACS and the IOMMU in the BIOS, or update the driver."
@@ -105,7 +106,11 @@ def _speed(result: probe.Result) -> str:
 
 def _describe(gpu: Gpu) -> Finding:
     memory = f"{gpu.memory_used_mib} of {gpu.memory_total_mib} MiB used" if gpu.memory_total_mib else "memory unknown"
-    users = "users unknown" if gpu.users is None else ", ".join(map(str, gpu.users[:4])) or "free"
+    users = (
+        "users unknown"
+        if gpu.users is None
+        else ", ".join(procfs.describe(user.pid) for user in gpu.users[:4]) or "free"
+    )
     if gpu.has_hidden_user:
         users = "in use by a process that cannot be seen from here"
     text = f"{gpu.name or 'unknown model'}, {memory}, {users}" + (", drives a display" if gpu.drives_display else "")

@@ -10,10 +10,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from lit_gpuguard import __version__
+from lit_gpuguard import __version__, leftovers
 from lit_gpuguard.cli.doctor.finding import Finding, Level
 from lit_gpuguard.jit import cache
-from lit_gpuguard.link import ownership
 from lit_gpuguard.rank.native import let_trace
 from lit_gpuguard.sentinel import sockets
 from lit_gpuguard.sentinel.stack_readers import read_with_py_spy
@@ -38,10 +37,16 @@ def examine() -> Iterator[Finding]:
         yield Finding(Level.NOTE, "builds", listed, "Run `gpuguard clean --yes`. A stale lock hangs unguarded runs.")
     else:
         yield Finding(Level.OK, "builds", "no stale lock")
-    if leftovers := ownership.leftovers():
-        yield Finding(Level.NOTE, "leftovers", ownership.describe(leftovers), "Run `gpuguard clean --yes`.")
+    if found := leftovers.find():
+        fix = "Run `gpuguard clean --yes` to end them. They can freeze the next run, or fill its GPU."
+        yield Finding(
+            Level.PROBLEM if any(each.holds for each in found) else Level.NOTE,
+            "leftovers",
+            "\n".join(map(str, found)),
+            fix,
+        )
     else:
-        yield Finding(Level.OK, "leftovers", "no process is left from an earlier run")
+        yield Finding(Level.OK, "leftovers", "none of your processes is left from an earlier run")
     yield _stacks()
     if sockets.read_traffic() is None:
         text = "this kernel, like gVisor, does not count a socket's traffic. So no rank ever counts as idle"

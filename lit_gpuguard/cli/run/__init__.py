@@ -13,7 +13,7 @@ from lit_gpuguard.cli.run.relay import Relay, pass_on
 from lit_gpuguard.errors import SettingError
 from lit_gpuguard.link import journal
 from lit_gpuguard.settings import NAMES, NCCL_CHOICES, Settings, is_disabled
-from lit_gpuguard.system import secrets, terminal
+from lit_gpuguard.system import run_names, secrets, terminal
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 _NOTHING_WATCHED = (
@@ -24,6 +24,7 @@ _NOTHING_WATCHED = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "gpuguard run [options] -- COMMAND ..."
+    parser.add_argument("--name", metavar="TEXT", help="what status, incidents, alerts and claims call this run")
     parser.add_argument("--hang-timeout", metavar="TIME", help="end when no rank makes progress for this long")
     parser.add_argument("--barrier-timeout", metavar="TIME", help="end when a rank waits this long for the others")
     parser.add_argument("--startup-timeout", metavar="TIME", help="end when the ranks take this long to join")
@@ -60,14 +61,14 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         if is_disabled():
             os.execvp(command[0], command)
-        _prepare(arguments)
+        _prepare(arguments, command)
         return pass_on(_run(command, arguments))
     except (FileNotFoundError, PermissionError) as error:
         terminal.say(f"cannot run {command[0]}: {error.strerror}.")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
 
 
-def _prepare(arguments: argparse.Namespace) -> None:
+def _prepare(arguments: argparse.Namespace, command: list[str]) -> None:
     secrets.hide_from_ps([*(arguments.notify or ()), arguments.on_incident or ""])
     given = {name: getattr(arguments, name) for name in NAMES}
     if arguments.restarts and given["rescue"] is None:
@@ -75,7 +76,10 @@ def _prepare(arguments: argparse.Namespace) -> None:
     settings = Settings.resolve(**given)
     given |= {"report_dir": settings.report_dir, "notify": arguments.notify and " ".join(arguments.notify)}
     os.environ.update({f"GPUGUARD_{name.upper()}": str(value) for name, value in given.items() if value is not None})
+    if arguments.name:
+        os.environ[run_names.VARIABLE] = arguments.name
     if arguments.gpus is not None:
+        run_names.suggest(run_names.of_command(command))
         claim_gpus(arguments.gpus, arguments.wait or 0)
     if settings.nccl and settings.nccl != "auto":  # on that, the ranks of all nodes agree at their rendezvous
         apply_nccl_preset(settings.nccl)

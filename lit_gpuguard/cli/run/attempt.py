@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ import time
 from typing import NamedTuple
 
 from lit_gpuguard.cli.run.relay import Relay
+from lit_gpuguard.diagnosis import policy
 from lit_gpuguard.diagnosis.verdict import Outcome
 from lit_gpuguard.link import channel, messages, ownership
 from lit_gpuguard.rank import early, jobs
@@ -19,6 +21,7 @@ from lit_gpuguard.system.children import die_with_parent
 
 # How long the rest of the command may take to exit by itself, once its ranks are gone.
 _AFTER_AN_ENDING_S, _AFTER_OWN_FAILURE_S = 1.0, 10.0
+_FOR_VERDICT_S = policy.CLEAN_UP_S + 30
 
 
 class Ending(NamedTuple):
@@ -38,12 +41,16 @@ def supervise(command: list[str], variables: dict[str, str], relay: Relay) -> En
 
     with channel.listen(key) or contextlib.nullcontext() as listener:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_child)
-        ended = None
+        ended, wait_s, exited_at = None, _FOR_VERDICT_S, math.inf
         while True:
             status = child.poll()
+            exited_at = min(exited_at, time.monotonic()) if status is not None else exited_at
             is_over = status is not None and not _awaits_verdict(key, status != 0 and not relay.was_told_to_stop)
+            is_over = is_over or time.monotonic() - exited_at > wait_s
             incident = _hear(listener)
-            if incident is not None:
+            if incident is not None and incident[1].outcome is Outcome.NOTHING_ENDED:
+                wait_s = _AFTER_AN_ENDING_S  # the other ranks stay, and their sentinel with them
+            elif incident is not None:
                 sentinel, ended = incident
                 if ended.text:  # otherwise another process prints the verdict
                     _wait_for_job(child, relay, sentinel, ended)

@@ -18,6 +18,7 @@ from lit_gpuguard.frameworks.threestudio.block import Block, read_block
 from lit_gpuguard.pytorch_lightning import EvenSteps, HangWatchdog, SafeDDP
 from lit_gpuguard.recovery import launch_time
 from lit_gpuguard.settings import TIMEOUTS, Settings, is_disabled
+from lit_gpuguard.system import run_names
 from lit_gpuguard.system.boundary import contained
 from lit_gpuguard.system.patching import wrap
 from lit_gpuguard.system.terminal import say
@@ -69,6 +70,7 @@ def _start(config: Any) -> None:
     if not block.enabled:
         return
     block.settings["report_dir"] = Settings.resolve(**block.settings).reporting_under(config.trial_dir).report_dir
+    run_names.suggest(os.path.basename(config.trial_dir))
     guard_jit()
     _watch_until_the_trainer(block)
     prebuild(*block.prebuild)
@@ -77,12 +79,12 @@ def _start(config: Any) -> None:
 @contained
 def _watch_until_the_trainer(block: Block) -> None:
     """Watch this process as a job of its own until the rendezvous, with none of the user's timeouts."""
-    from lit_gpuguard.link import ownership
+    from lit_gpuguard import leftovers
     from lit_gpuguard.rank import jobs, subprocesses
     from lit_gpuguard.rank.session import session
 
-    if os.environ.get("LOCAL_RANK", "0") == "0" and (leftovers := ownership.leftovers()):
-        say(f"{ownership.describe(leftovers)}. They may hold GPUs or locks: `gpuguard clean --yes` ends them.")
+    if os.environ.get("LOCAL_RANK", "0") == "0" and (found := leftovers.find()):
+        say("\n  ".join(["these are left over from earlier runs:", *map(str, found[:8]), leftovers.ADVICE]))
     no_timeouts: dict[str, Any] = dict.fromkeys(TIMEOUTS)
     untimed = dataclasses.replace(Settings.resolve(**block.settings), **no_timeouts)
     spec = jobs.make_spec(untimed, 1, None)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
+import sys
 import traceback
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -100,6 +103,8 @@ class Progress(Training):
         if self.measurer is not None:
             self._losses = self.measurer.finite.losses
             self._logged = upstream.LOGGED_VALUES.of(self.trainer.fit_loop.epoch_loop)
+        last_step = self.call.last_step if self.call else math.inf
+        self._session.note_run(_name_logged_run(self.trainer), int(last_step) if last_step < math.inf else None)
         self.batch_size = _find_batch_size(self.trainer)
         self._samples = _count_shared_samples(getattr(self.trainer, "train_dataloader", None))
 
@@ -245,6 +250,19 @@ class Progress(Training):
             )
             for epoch in range(max(first_epoch, now - _KEPT_EPOCHS + 1), last_epoch + 1)
         ]
+
+
+def _name_logged_run(trainer: Any) -> str:
+    """Only on rank 0, where the logger has begun. Asking a tracker's logger for its name may go over the network."""
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        started = upstream.EXPERIMENT.find(logger)
+        kinds = {kind.__name__ for kind in type(logger).__mro__}
+        if started is not None and "WandbLogger" in kinds and isinstance(started.name, str):
+            return started.name
+        if started is not None and kinds & {"CSVLogger", "TensorBoardLogger"}:
+            project = logger.name if logger.name not in ("", "lightning_logs") else os.path.basename(sys.argv[0])
+            return f"{project}/{os.path.basename(logger.log_dir)}"
+    return ""
 
 
 def _count_shared_samples(loader: Any) -> int | None:

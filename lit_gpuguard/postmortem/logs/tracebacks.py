@@ -273,8 +273,7 @@ def _hides(later: LoggedError, earlier: LoggedError) -> bool:
     known = recognise(str(earlier), tuple(earlier.frames))
     own = recognise(str(later))
     is_vague = own is None or own.advice == ANY_BUILD_ADVICE
-    is_bare = not later.message and later.type == "AssertionError"
-    return known is not None and (is_bare or not known.is_symptom) and is_vague and "Caught " not in earlier.message
+    return known is not None and not known.is_symptom and is_vague and "Caught " not in earlier.message
 
 
 def _looks_like_a_class(text: str) -> bool:

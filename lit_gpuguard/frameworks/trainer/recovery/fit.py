@@ -78,7 +78,7 @@ class FitRecovery(Task):
         """Setup is over, and so are the Tuner's own loops. The sanity check comes next."""
         self.is_in_stage = True
         session.note_fit(None)
-        session.note_checkpoint(self._loaded_path, self.trainer.global_step)
+        session.note_start(self._loaded_path, self.trainer.global_step)
 
     def run(self, run_loop: Callable[[], None]) -> None:
         """Stands in for the whole training loop."""
