@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import random
+import re
 import sys
 import time
 from collections import deque
@@ -16,12 +17,14 @@ from lit_gpuguard import upstream
 from lit_gpuguard.checks.measurements import Glance, Place
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import Frame
-from lit_gpuguard.rank import frames
+from lit_gpuguard.rank import cuda, frames
 
 _WARM_UP_STEPS = 2
 _FIRST_GLANCES, _FIRST_GAP_S = 200, 0.04
 """They come more often at first, so that a short run has enough."""
 _GAP_S = 0.125
+_COPY_TO_GPU = re.compile(r"\.(to|cuda)\(")
+"""It waits for the GPU's queue, and so for the peers that the last all-reduce waits for."""
 
 
 class Glances:
@@ -58,4 +61,8 @@ def _is_loader(code: CodeType) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _is_wait(code: CodeType, line: int) -> bool:
     frame = frames.with_code(Frame(code.co_filename, line, code.co_name))
+    if upstream.BATCH_BROADCAST.runs_in(frame.file, frame.function):
+        return True
+    if _COPY_TO_GPU.search(frame.code) and cuda.has_started():
+        return True
     return stacks.at_blocking_call((frame,)) or frame.file.endswith("/rank/call_wrappers.py")

@@ -242,6 +242,10 @@ def joins_process(stack: Stack) -> bool:
     return any(frame.file.endswith("multiprocessing/process.py") and frame.function == "join" for frame in stack)
 
 
+def joins_children_at_exit(stack: Stack) -> bool:
+    return joins_process(stack) and any(frame.function == "_exit_function" for frame in stack)
+
+
 def is_resource_tracker(stack: Stack) -> bool:
     return any(frame.file.endswith("multiprocessing/resource_tracker.py") for frame in stack)
 

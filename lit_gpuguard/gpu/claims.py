@@ -133,7 +133,7 @@ def _try_to_take(folder: LockFolder, gpu: Gpu, others: list[tickets.Entry]) -> i
         name = next((f", the run `{other.name}`" for other in others if not other.is_waiting), "")
         return f"claimed by {procfs.describe(folder.holder(gpu.uuid))}{name}"
     if gpu.users:
-        obstacle = f"in use by {', '.join(procfs.describe(user.pid) for user in gpu.users)}"
+        obstacle = f"in use by {', '.join(_name_user(user) for user in gpu.users)}"
     elif gpu.has_hidden_user:
         obstacle = f"in use by a process that cannot be seen from here ({gpu.memory_used_mib} MiB)"
     elif gpu.refuses_compute:
@@ -144,6 +144,11 @@ def _try_to_take(folder: LockFolder, gpu: Gpu, others: list[tickets.Entry]) -> i
         return fd
     os.close(fd)
     return obstacle
+
+
+def _name_user(user: nvml.User) -> str:
+    command = procfs.short_command(user.pid)
+    return f"{user}, {command}" if command else str(user)
 
 
 def _visible_gpus(count: int) -> list[Gpu]:

@@ -32,20 +32,19 @@ def explain(pid: int) -> str | None:
     variables = procfs.environment(pid)
     port = variables.get("MASTER_PORT", "")
     to_master = {link.status for link in list_connections(pid) if link.raddr and str(link.raddr.port) == port}
-    if "ESTABLISHED" in to_master or ownership.is_clean_up(Identity.of(pid)):
+    if ("ESTABLISHED" in to_master and not _is_held_by_lost_fork(int(port))) or ownership.is_clean_up(Identity.of(pid)):
         return None
     is_detached = stat.session == pid
     if _SPAWNED.search(procfs.command(pid)):
         is_of_training = not is_detached and (_has_torch(pid) or any(lock.pid == pid for lock in procfs.locks()))
         return "multiprocessing has started it, and its parent is dead" if is_of_training else None
     if stat.flags & _FORKED_WITHOUT_EXEC:
-        is_worker = not is_detached and _has_torch(pid) and _has_lost_parents_pipe(pid)
-        return "it is a forked worker, and its parent is dead" if is_worker else None
+        return "it is a forked worker, and its parent is dead" if _is_lost_fork(pid) else None
     rank = variables.get("LOCAL_RANK", "")
     if variables.keys() >= _SET_BY_LIGHTNING and rank != "0" and not is_detached:
         return f"Lightning has started it as local rank {rank}, and the process that did so is dead"
-    if rank and "CLOSE_WAIT" in to_master and not _are_all_ranks_alive(variables):
-        return f"it is local rank {rank} of a job whose launcher is dead, and whose master has closed the connection"
+    if rank and to_master & {"CLOSE_WAIT", "ESTABLISHED"} and not _are_all_ranks_alive(variables):
+        return f"it is local rank {rank} of a job whose launcher is dead, and whose master has gone"
     return None
 
 
@@ -85,6 +84,19 @@ def _is_python(pid: int) -> bool:
 
 def _has_torch(pid: int) -> bool:
     return "/libtorch" in read(f"/proc/{pid}/maps")
+
+
+def _is_lost_fork(pid: int) -> bool:
+    stat = procfs.stat(pid)
+    if stat is None or not stat.flags & _FORKED_WITHOUT_EXEC or stat.session == pid or not _is_adopted(pid, stat):
+        return False
+    return _has_torch(pid) and _has_lost_parents_pipe(pid)
+
+
+def _is_held_by_lost_fork(port: int) -> bool:
+    """A fork of a dead master keeps its port and its connections open."""
+    forks = filter(_is_lost_fork, procfs.own_processes())
+    return any(link.status == "LISTEN" and link.laddr.port == port for pid in forks for link in list_connections(pid))
 
 
 def _has_lost_parents_pipe(pid: int) -> bool:

@@ -24,7 +24,7 @@ _LINE = re.compile(r'  File "(.*)", line (\d+), in (.*)\n')
 
 def take() -> list[str]:
     """The innermost lines of the user's code, as a traceback has them."""
-    found = []
+    found: list[Any] = []
     for frame in frames.walk(sys._getframe(1)):
         line = _format(frame.f_code, frame.f_lineno)
         if line is None or len(found) == _KEPT_LINES:

@@ -12,7 +12,7 @@ from lit_gpuguard.system import cuda_driver, log
 
 def current_device() -> int | None:
     """The calling thread's current GPU, or ``None`` before CUDA has started."""
-    return _torch().cuda.current_device() if _has_started() else None
+    return _torch().cuda.current_device() if has_started() else None
 
 
 def working_device() -> int | None:
@@ -44,7 +44,7 @@ def list_other_gpus_in_use() -> dict[str, int]:
 
 def is_capturing() -> bool:
     """Whether the calling thread records a CUDA graph."""
-    return _has_started() and _torch().cuda.is_current_stream_capturing()
+    return has_started() and _torch().cuda.is_current_stream_capturing()
 
 
 def is_stream_busy() -> bool | None:
@@ -76,11 +76,11 @@ def _query_streams() -> bool | None:
 
 
 def _devices_with_context() -> list[int]:
-    has_context = upstream.HAS_CONTEXT.find(upstream.BINDINGS.of(_torch())) if _has_started() else None
+    has_context = upstream.HAS_CONTEXT.find(upstream.BINDINGS.of(_torch())) if has_started() else None
     return [device for device in range(_torch().cuda.device_count()) if has_context(device)] if has_context else []
 
 
-def _has_started() -> bool:
+def has_started() -> bool:
     is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
 

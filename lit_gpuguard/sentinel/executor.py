@@ -23,7 +23,7 @@ from lit_gpuguard.sentinel.processes import ProcessTable
 from lit_gpuguard.sentinel.run_facts import RunFacts
 from lit_gpuguard.supervisor import actions
 from lit_gpuguard.supervisor.actions import Action, Sample
-from lit_gpuguard.system import log, terminal
+from lit_gpuguard.system import log, open_files, terminal
 from lit_gpuguard.system.deadline import call_within
 
 _SCREEN_WITHIN_S = 2.0
@@ -150,6 +150,13 @@ class Executor:
         rank.send(messages.Abandon())
         if rank.owes_stacks and not rank.state.resting:
             forced_dumps.park_gil_holder(self._table, rank)
+
+    @_do.register
+    def _end_workers(self, action: actions.EndWorkers) -> None:
+        rank = self._table.ranks[action.rank]
+        for worker in self._table.subprocesses_of(rank):
+            if not open_files.list_outputs(worker.pid).difference(rank.state.lasting_files):
+                worker.identity.send(signal.SIGKILL)
 
     @_do.register
     def _announce_end(self, action: actions.AnnounceEnd) -> None:

@@ -147,6 +147,7 @@ Action = Union[
     Unwind,
     Interrupt,
     Abandon,
+    EndWorkers,
     AnnounceEnd,
     GrantExit,
     Terminate,

@@ -12,7 +12,7 @@ from lit_gpuguard.diagnosis import departures, policy, stacks
 from lit_gpuguard.diagnosis.evidence import FailureKind, GpuLoad, Rank, Thread
 from lit_gpuguard.diagnosis.verdict import Cause
 from lit_gpuguard.diagnosis.wait_graph import is_stuck_behind_nccl
-from lit_gpuguard.supervisor.actions import Abandon, Interrupt, Unwind
+from lit_gpuguard.supervisor.actions import Abandon, EndWorkers, Interrupt, Unwind
 from lit_gpuguard.supervisor.observation import Depth, Reading
 from lit_gpuguard.supervisor.state import Exiting, Phase, Step, Turn
 
@@ -89,6 +89,8 @@ class _Unwinding:
     def take_step(self, has_working_peer: bool) -> Exiting:
         turn, step = self._turn, self._before.step
         has_work = self.has_work_left()
+        if _is_hang(turn) and self._rank.idle and stacks.joins_children_at_exit(self._rank.stack):
+            turn.actions.append(EndWorkers(self.number))
         standstill = self._before.standstill.extended(self._describe_standstill(has_work, has_working_peer), turn.now)
         is_stuck = standstill.length_s(turn.now) >= policy.CLEAN_UP_STUCK_S
         is_out_of_time = not has_work and turn.in_phase_s >= turn.state.clean_up_s

@@ -71,7 +71,7 @@ def test_a_toolkit_whose_headers_torch_would_miss_gets_the_fix(tmp_path, monkeyp
     (tmp_path / "local/bin").mkdir(parents=True)
     (link := tmp_path / "local/bin/nvcc").symlink_to(nvcc)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("CXX", "c++ -nostdinc")
+    monkeypatch.setenv("CXX", f"c++ -nostdinc -I{tmp_path}")
     assert f"Set CUDA_HOME={tmp_path}/kit" in toolchain.try_building(str(link), []).fix
     assert toolchain.try_building(str(nvcc), []).fix == f"Add {tmp_path}/nvidia/cu13/include to CPATH"
     monkeypatch.setenv("CPATH", f"{tmp_path}/nvidia/cu13/include")

@@ -15,6 +15,7 @@ import lit_gpuguard
 NAME, LOOP = sys.argv[1:3]
 RANKS = int(sys.argv[3]) if sys.argv[3:] else 2
 STEPS, FAULT_STEP = 60, 9
+KEPT = []
 HOLES = torch.tensor([[torch.nan], [1], [2], [3]])
 
 
@@ -223,6 +224,7 @@ def train_with_fabric():
     def train(fabric):
         scene = Scene()
         model, optimizer = fabric.setup(scene, torch.optim.SGD(scene.parameters(), 0.01))
+        KEPT.append(optimizer)  # as a script's global would be, for the guard's last look
         try:
             for step, batch in enumerate(make_batches(fabric.global_rank)):
                 batch = fabric.to_device(batch)
