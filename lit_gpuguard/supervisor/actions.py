@@ -101,6 +101,13 @@ class Interrupt:
 
 
 @dataclass(frozen=True)
+class EndWorkers:
+    """The rank's exit waits for its multiprocessing children, which are as stuck as it was."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
 class Abandon:
     rank: int
 
