@@ -60,6 +60,7 @@ BROKEN_GPU = Signature(
     "the Xid lines of `dmesg`, have the GPU reset or replaced, and resume on another one.",
     explains=_GPU_ERROR,
     is_transient=True,
+    source="https://github.com/vllm-project/vllm/issues/5222",
 )
 OOM_KILL = Signature(
     r"oom[_-]kill|OOMKilled|Out of memory: Kill|Exceeded (job|step) memory limit|TERM_MEMLIMIT"
@@ -67,6 +68,7 @@ OOM_KILL = Signature(
     HOST_MEMORY_ADVICE,
     Cause.RANK_KILLED,
     explains="DataLoader worker",
+    source="https://github.com/ray-project/ray/issues/14394",
 )
 _MACHINE = (
     BROKEN_GPU,
@@ -76,18 +78,21 @@ _MACHINE = (
         "The NVIDIA driver is missing, not ready or does not fit this torch. Check `nvidia-smi`, reboot after a "
         "driver update, and on NVSwitch machines start nvidia-fabricmanager.",
         explains=_GPU_ERROR,
+        source="https://github.com/gpustack/gpustack/issues/1254",
     ),
     Signature(
         r"ibv_reg_(dmabuf_)?mr\w* failed with error (Invalid argument|Bad address|Operation not supported)",
         "InfiniBand refused to register memory, often the GPU's. Check that nvidia-peermem is loaded and fits the "
         "driver. NCCL_NET_GDR_LEVEL=LOC shows whether the job runs without GPUDirect.",
         explains="NCCL",
+        source="https://github.com/NVIDIA/nccl/issues/1842",
     ),
     Signature(
         r"ibv_(reg_mr|create_cq|create_qp)\w* failed|RLIMIT_MEMLOCK",
         "InfiniBand could not lock memory. Lift the memlock limit on every node: `ulimit -l unlimited`, "
         "or docker run --ulimit memlock=-1.",
         explains="NCCL",
+        source="https://github.com/NVIDIA/nccl-tests/issues/206",
     ),
     Signature(
         r"NET/IB\w* ?:.*(Got completion|async (fatal )?event.*(error|fatal))|ibv_modify_qp failed|IBV_WC_RETRY_EXC_ERR",
@@ -96,6 +101,7 @@ _MACHINE = (
         Cause.TRANSPORT_STALLED,
         explains="NCCL",
         is_transient=True,
+        source="https://github.com/NVIDIA/nccl/issues/426",
     ),
     Signature(
         r"socket\w*Connect\w*:.*(failed|returned|timed out)|Connect to \S+<\d+> failed|Call to connect returned",
@@ -104,6 +110,7 @@ _MACHINE = (
         Cause.TRANSPORT_STALLED,
         explains="NCCL",
         is_transient=True,
+        source="https://github.com/NVIDIA/nccl-tests/issues/162",
     ),
     Signature(
         r"connectFullMesh failed|gloo.*(Unable to find (interface|address) for|connect \[[^]]*\]:\d+: )",
@@ -111,11 +118,13 @@ _MACHINE = (
         "joins the nodes (see `ip address`), and check the firewall.",
         Cause.TRANSPORT_STALLED,
         is_transient=True,
+        source="https://github.com/vllm-project/vllm/issues/5094",
     ),
     Signature(
         r"no socket interface found",
         "NCCL_SOCKET_IFNAME matches no interface. Unset it, or name one from `ip address`.",
         explains="NCCL",
+        source="https://github.com/EasonXiao-888/MambaTree/issues/14",
     ),
     Signature(
         r"NVLink SHARP|NVLS.{0,80}(fail|error)|nvls\.cc:\d+ NCCL WARN",
@@ -129,11 +138,13 @@ _MACHINE = (
         "NCCL's peer-to-peer path between the GPUs failed. Run `gpuguard doctor`, or set NCCL_P2P_DISABLE=1. In "
         "Docker, give the ranks one container, or --ipc=host and --pid=host.",
         explains=r"NCCL",
+        source="https://github.com/NVIDIA/nccl/issues/360",
     ),
     Signature(
         r"peer access is not supported between|peer mapping resources exhausted",
         "The GPUs cannot reach one another directly. Run `gpuguard doctor`, or try NCCL_P2P_DISABLE=1.",
         explains="NCCL",
+        source="https://github.com/vllm-project/vllm/issues/406",
     ),
     Signature(
         r"Error while (creating|attaching to) shared memory segment|failed to extend /dev/shm|posix_fallocate failed"
@@ -141,29 +152,44 @@ _MACHINE = (
         r"|unable to (write to file </torch_|allocate shared memory)",
         SHARED_MEMORY_ADVICE,
         explains="NCCL|DataLoader worker",
+        source="https://github.com/NVIDIA/nccl/issues/342",
     ),
     Signature(
         r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing|unexpected pos \d+ vs \d+",
         "A disk is full, or its quota is used up. Free disk space where the job writes (`df -h`, `df -i`): "
         "checkpoints, logs, caches and TMPDIR.",
+        source="https://github.com/zai-org/ChatGLM-6B/issues/1166",
     ),
     Signature(
         r"Too many open files|received 0 items of ancdata",
         "The limit on open files is too low. Raise it with `ulimit -n 65536`, or use fewer loader workers.",
         explains="NCCL|DataLoader worker|Pin memory thread",
+        source="https://github.com/rusty1s/himp-gnn/issues/7",
     ),
     Signature(
         r"can't start new thread|pthread_create failed|fork: (retry: )?Resource temporarily unavailable",
         "The limit on processes and threads is reached. Raise `ulimit -u` or the container's limit on pids, "
         "or use fewer loader workers and a lower OMP_NUM_THREADS.",
+        source="https://github.com/pytorch/pytorch/issues/72107",
     ),
 )
 
 # The first that matches wins, so the machine's faults come before the errors that they lead to.
 SIGNATURES = (
     *_MACHINE,
-    Signature(r"\bBuildLockError|No such file or directory: .*torch_extensions.*/lock", LOCK_ADVICE, Cause.JIT_LOCK),
-    Signature(r"Lock file exists in build directory", LOCK_ADVICE, Cause.JIT_LOCK, is_symptom=True),
+    Signature(
+        r"\bBuildLockError|No such file or directory: .*torch_extensions.*/lock",
+        LOCK_ADVICE,
+        Cause.JIT_LOCK,
+        source="https://github.com/nerfstudio-project/gsplat/issues/297",
+    ),
+    Signature(
+        r"Lock file exists in build directory",
+        LOCK_ADVICE,
+        Cause.JIT_LOCK,
+        is_symptom=True,
+        source="https://github.com/NVlabs/nvdiffrast/issues/67",
+    ),
     Signature(
         r"\b(glm/\w+\.hpp|cutlass/[\w/]+\.h|fmt/\w+\.h|json/json\.hpp|pcg32\.h|Eigen/\w+).{0,3}: No such file"
         r"|dependencies/[\w/.]+: No such file|you have not cloned .{0,40}submodules|forgot .{0,30}--recursive"
@@ -190,6 +216,7 @@ SIGNATURES = (
         "Python's headers are missing. Install python3-dev, for the version that you run.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/tianzhi0549/FCOS/issues/71",
     ),
     Signature(
         r"crypt\.h.{0,3}: No such file",
@@ -197,6 +224,7 @@ SIGNATURES = (
         "$CONDA_PREFIX/include to CPATH.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/stanford-futuredata/ColBERT/issues/309",
     ),
     Signature(
         r"cannot find -l(cuda|cudart|nvrtc)\b",
@@ -236,6 +264,7 @@ SIGNATURES = (
         "newer CUDA toolkit and set CUDA_HOME.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/NVIDIA/nccl/issues/650",
     ),
     Signature(
         r"detected CUDA version .{0,20} mismatches the version",
@@ -243,6 +272,7 @@ SIGNATURES = (
         "CUDA_HOME to it, or install the torch that was built for this toolkit.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/PKUHaoWang/EmbodiedOcc2/issues/6",
     ),
     Signature(
         r"Unknown CUDA arch|Unknown compute capability|_get_cuda_arch_flags|arch_list\[-1\]",
@@ -250,6 +280,7 @@ SIGNATURES = (
         "as to 8.6+PTX, and for tiny-cuda-nn TCNN_CUDA_ARCHITECTURES, as to 86.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/rusty1s/pytorch_sparse/issues/234",
     ),
     Signature(
         r"(cc1plus|cc1|cicc|nvcc): error while loading shared libraries",
@@ -275,12 +306,14 @@ SIGNATURES = (
         "CUDA_HOME to it.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/NVIDIA/apex/issues/368",
     ),
     Signature(
         r"No module named 'torch'",
         "pip builds in an environment of its own, which has no torch. Install torch first, and then the extension "
         "with `pip install --no-build-isolation`.",
         where=r"pip-build-env|get_requires_for_build|pyproject_hooks|setup\.py|<string>",
+        source="https://github.com/ModelCloud/GPTQModel/issues/1528",
     ),
     Signature(
         r"cooperative_groups.{0,30}labeled_partition",
@@ -308,12 +341,14 @@ SIGNATURES = (
         r"Ninja is required to load C\+\+ extensions",
         "Install ninja (pip install ninja), and check PATH inside the process: IDEs and services have their own.",
         Cause.JIT_BUILD_FAILED,
+        source="https://github.com/NVlabs/nvdiffrast/issues/35",
     ),
     Signature(
         r"No CUDA toolkit found|CUDA_HOME environment variable is not set",
         "Install the CUDA toolkit that matches torch.version.cuda and set CUDA_HOME, or use a prebuilt wheel.",
         Cause.JIT_BUILD_FAILED,
         explains="NoneType",  # gsplat and nerfacc only warn, and leave their extension as None
+        source="https://github.com/apple/ml-sharp/issues/52",
     ),
     Signature(
         r"Unsupported gpu architecture|Value '(sm_\w+|c\+\+\d+)' is not defined for option",
@@ -321,12 +356,14 @@ SIGNATURES = (
         "torch.version.cuda, and point CUDA_HOME at it.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/NVlabs/tiny-cuda-nn/issues/239",
     ),
     Signature(
         r"unsupported GNU version",
         "This CUDA toolkit needs an older gcc. Point CC and CXX at one, or install a newer toolkit.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/pytorch/pytorch/issues/136556",
     ),
     Signature(
         r"eglInitialize\(\) failed|eglGetDisplay\(\) failed|EGL/egl\.h|OpenGL 4\.4 or later is required"
@@ -336,6 +373,7 @@ SIGNATURES = (
         "or use nvdiffrast's CUDA context, RasterizeCudaContext; "
         "in threestudio set both system.renderer.context_type=cuda and system.exporter.context_type=cuda.",
         explains=_BUILD_ERROR,
+        source="https://github.com/NVlabs/nvdiffrast/issues/58",
     ),
     Signature(
         r"Killed signal terminated program|internal compiler error: Killed|died due to signal 9|code=137\]"
@@ -344,6 +382,7 @@ SIGNATURES = (
         BUILD_MEMORY_ADVICE,
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/NVlabs/instant-ngp/issues/121",
     ),
     Signature(
         r"Could not find compatible tinycudann extension|tinycudann was built for lower compute capability"
@@ -375,6 +414,7 @@ SIGNATURES = (
         r"version .(GLIBCXX|CXXABI)_[\d.]+' not found",
         "The extension was built with a newer gcc than the libstdc++ that Python loads, which is mostly conda's. "
         "Run `conda install -c conda-forge libstdcxx-ng`, or rebuild it with conda's compiler.",
+        source="https://github.com/FFTAI/Wiki-GRx-Gym/issues/6",
     ),
     Signature(
         r"allocate (more than 1EB|\d{3,}\.\d+ GiB|[\d.]+ [TPE]iB)|bad.alloc.{0,20}cudaErrorMemoryAllocation"
@@ -436,6 +476,7 @@ SIGNATURES = (
         r"(resolution|width and height) must be (divisible by 8|\[<=2048)",
         "nvdiffrast's CUDA rasterizer before 0.3.3 takes only multiples of 8, up to 2048. Update nvdiffrast, or "
         "change the resolution.",
+        source="https://github.com/NVlabs/nvdiffrast/issues/193",
     ),
     Signature(
         r"\bBuildError|Error building extension|Error compiling objects|nvcc fatal"
@@ -444,6 +485,7 @@ SIGNATURES = (
         ANY_BUILD_ADVICE,
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
+        source="https://github.com/nerfstudio-project/gsplat/issues/461",
     ),
     Signature(
         r"torch_extensions\S*\.so: cannot open shared object file",
@@ -451,6 +493,7 @@ SIGNATURES = (
         "`gpuguard prebuild` builds it alone and shows the compiler's error.",
         Cause.JIT_BUILD_FAILED,
         is_symptom=True,
+        source="https://github.com/nerfstudio-project/gsplat/issues/649",
     ),
     Signature(
         r"No backend type associated with device type cpu|Tensors must be CUDA and dense",
@@ -468,12 +511,14 @@ SIGNATURES = (
         "If the model has BatchNorm and runs twice before one backward pass, DDP has overwritten its buffers in "
         "between. Pass broadcast_buffers=False, or use SyncBatchNorm. Otherwise "
         "torch.autograd.set_detect_anomaly(True) names the operation.",
+        source="https://github.com/pytorch/pytorch/issues/22095",
     ),
     Signature(
         r"Can't (pickle|get) local object|Can't pickle <function|cannot pickle '",
         'A spawned process gets its objects by pickle. Use strategy="ddp", or SafeDDP() with its default start '
         "method, in place of ddp_spawn. Or replace the lambda or local function with one at the top of a module.",
         where=r"spawn|reduction\.py|ForkingPickler",
+        source="https://github.com/Lightning-AI/pytorch-lightning/issues/1457",
     ),
     Signature(
         r"could not find the monitored key|conditioned on metric .{0,80} which is not available",
@@ -484,38 +529,45 @@ SIGNATURES = (
         r"Expected all tensors to be on the same device.{0,120}cuda:\d+.{0,60}cuda:\d+",
         'A tensor was made on GPU 0 before this rank had its own GPU, as by device="cuda" in __init__. Register it '
         "as a buffer, or make it on self.device. DeviceGuard() lists such tensors.",
+        source="https://github.com/flatironinstitute/deepblast/issues/108",
     ),
     Signature(
         r"Expected to have finished reduction in the prior",
         "Pass find_unused_parameters=True to DistributedDataParallel, or freeze the unused parameters.",
         where=r"\A(?![\s\S]*lightning)[\s\S]*nn/parallel/distributed",
         shows=r"Parameters which did not receive grad.{0,300}",
+        source="https://github.com/open-mmlab/mmdetection3d/issues/488",
     ),
     Signature(
         r"parameters that were not used in producing the loss|Expected to have finished reduction in the prior",
         "Use strategy='safe_ddp_find_unused_parameters_true' (threestudio: gpuguard.find_unused_parameters=true), "
         "or freeze the unused parameters.",
         shows=r"Parameters which did not receive grad.{0,300}",
+        source="https://github.com/Lightning-AI/pytorch-lightning/issues/17212",
     ),
     Signature(
         r"Expected to mark a variable ready only once",
         "DDP got two gradients for one parameter in one step. With activation checkpointing, pass "
         "use_reentrant=False to checkpoint(). Otherwise look for a parameter that is used outside forward().",
+        source="https://github.com/huggingface/transformers/issues/23801",
     ),
     Signature(
         r"by returning None in distributed training is not supported",
         "Skip a batch on all ranks together: `if self.trainer.strategy.reduce_boolean_decision(skip, all=False): "
         "return sum(p.sum() for p in self.parameters()) * 0`.",
+        source="https://github.com/Lightning-AI/pytorch-lightning/pull/19918",
     ),
     Signature(
         r"Duplicate GPU detected|Multiple Ranks are using the same GPU",
         "Two ranks took one GPU. Start at most one rank per GPU, check CUDA_VISIBLE_DEVICES, "
         "and call torch.cuda.set_device(local_rank) first.",
         explains="NCCL",
+        source="https://github.com/Peterande/D-FINE/issues/289",
     ),
     Signature(
         r"invalid device ordinal",
         "A rank asked for a GPU that it cannot see. Start at most one rank per GPU, and check CUDA_VISIBLE_DEVICES.",
+        source="https://github.com/tatsu-lab/stanford_alpaca/issues/67",
     ),
     Signature(
         r"Expected reduction dim.{0,40}(non-zero size|numel\(\) == 0)|zero-size array to reduction|tensor of 0 elements"
@@ -524,6 +576,7 @@ SIGNATURES = (
         "Check the geometry's initialisation and learning rate, and set the level to one that the field reaches; in "
         "threestudio, system.geometry.isosurface_threshold=auto or a lower number.",
         where=r"isosurface|mesh|nvdiffrast|marching|mcubes|dmtet",
+        source="https://github.com/threestudio-project/threestudio/issues/40",
     ),
     Signature(
         r"invalid gradient at index \d+ - got \[0\b",
@@ -542,6 +595,7 @@ SIGNATURES = (
         r"Expected reduction dim.{0,40}(non-zero size|numel\(\) == 0)|cannot reshape tensor of 0 elements",
         "The input is empty: no sample, point or vertex is left. Find the mask or the threshold that removed them "
         "all, and skip the step where that is allowed.",
+        source="https://github.com/G-1nOnly/AniSDF/issues/5",
     ),
     Signature(
         r"no kernel image is available|Cuda error: (98|209)\[|invalid device function"
@@ -549,10 +603,12 @@ SIGNATURES = (
         "torch or an extension was not built for this GPU. Install a build that supports it, "
         "or build again with its architecture in TORCH_CUDA_ARCH_LIST; for tiny-cuda-nn, TCNN_CUDA_ARCHITECTURES.",
         is_symptom=True,
+        source="https://github.com/thomasbrandon/mish-cuda/issues/10",
     ),
     Signature(
         r"CUDA-capable devices? ?(\(s\) )?(are|is/are) busy or unavailable",
         "Another process has this GPU to itself. Pick free GPUs with claim_gpus() or `gpuguard run --gpus N`.",
+        source="https://github.com/pytorch/pytorch/issues/3871",
     ),
     Signature(
         r"Cuda error: 700\[|subtriangle count overflow",
@@ -567,22 +623,26 @@ SIGNATURES = (
         "torch.cuda.set_device(local_rank) before creating anything, and add DeviceGuard() to find the tensor. "
         "CUDA_LAUNCH_BLOCKING=1 shows the true line.",
         is_transient=True,
+        source="https://github.com/NVIDIA/apex/issues/319",
     ),
     Signature(
         r"CUDA error: (device-side assert|misaligned address|an illegal instruction)|thread: \[.*Assertion .* failed",
         "A kernel failed, often over an index that is out of range. CUDA_LAUNCH_BLOCKING=1 shows the true line.",
         explains=_GPU_ERROR,
+        source="https://github.com/pytorch/pytorch/issues/48530",
     ),
     Signature(
         r"CUDA error: (unspecified launch failure|unknown error|the launch timed out)",
         "A kernel or the GPU itself failed. If `dmesg` has an Xid line, suspect the hardware. "
         "Otherwise CUDA_LAUNCH_BLOCKING=1 shows the true line.",
         is_transient=True,
+        source="https://github.com/pytorch/pytorch/issues/74235",
     ),
     Signature(
         r"allocate (more than 1EB|\d{5,}\.\d+ GiB|\d{2,}\.\d+ TiB|[\d.]+ [PE]iB|\d{14,} bytes)",
         "This is not a memory shortage: no real tensor is so large. Find where the size comes from. "
         "If a collective delivered it, the ranks are out of step.",
+        source="https://github.com/pytorch/pytorch/issues/145965",
     ),
     Signature(
         GPU_IS_FULL.pattern,
@@ -590,11 +650,13 @@ SIGNATURES = (
         "Check with `gpuguard doctor` that no other process uses the GPU.",
         explains="NCCL",
         is_lack_of_memory=True,
+        source="https://github.com/threestudio-project/threestudio/issues/170",
     ),
     Signature(
         r"DataLoader worker \(pid.*is killed by signal: Killed",
         f"A loader worker got SIGKILL, which usually means that the host ran out of memory. {HOST_MEMORY_ADVICE}",
         is_transient=True,
+        source="https://github.com/pytorch/pytorch/issues/8976",
     ),
     OOM_KILL,
     Signature(
@@ -604,43 +666,56 @@ SIGNATURES = (
         Cause.RANK_KILLED,
         explains="actor died",
         is_symptom=True,
+        source="https://github.com/verl-project/verl/issues/472",
     ),
-    Signature(HOST_IS_FULL.pattern, HOST_MEMORY_ADVICE, is_lack_of_memory=True),
+    Signature(
+        HOST_IS_FULL.pattern,
+        HOST_MEMORY_ADVICE,
+        is_lack_of_memory=True,
+        source="https://github.com/pytorch/pytorch/issues/4387",
+    ),
     Signature(
         r"DataLoader worker \(pid.*(is killed by signal|exited unexpectedly)|Pin memory thread exited unexpectedly",
         "A loader worker died. Run with num_workers=0 to see why; 'Killed' usually means too little host memory.",
         is_symptom=True,
         is_transient=True,
+        source="https://github.com/nerfstudio-project/nerfstudio/issues/1412",
     ),
     Signature(
         r"DataLoader timed out after",
         "A loader worker gave no batch in time. Run with num_workers=0 to see where the dataset blocks.",
         Cause.DATALOADER_STALLED,
         is_transient=True,
+        source="https://github.com/pytorch/pytorch/issues/68643",
     ),
     Signature(
         r"address already in use|EADDRINUSE",
         "Another process holds the master port. Give this job its own MASTER_PORT, "
         "and look for leftover ranks with `gpuguard clean`.",
+        source="https://github.com/Lightning-AI/pytorch-lightning/issues/401",
     ),
     Signature(
         r"execve\(\): .*: (No such file or directory|Permission denied)",
         "SLURM could not start the command. Check that it exists on the compute nodes, and that the job's script "
         "activates the environment that has it.",
+        source="https://github.com/CSCfi/pytorch-ddp-examples/issues/1",
     ),
     Signature(
         r"unrecognized arguments:.* --local[-_]rank",
         "The launcher passes an option that the script does not take. Since torch 2.0, torch.distributed.launch "
         "spells it --local-rank, not --local_rank. torchrun passes neither, and sets LOCAL_RANK instead.",
+        source="https://github.com/huggingface/pytorch-image-models/issues/1728",
     ),
     Signature(
         r"env:// rendezvous: environment variable \w+ expected",
         "The script expects a launcher to set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. "
         "Start it with `torchrun --nproc-per-node N`.",
+        source="https://github.com/HRNet/HRNet-Semantic-Segmentation/issues/35",
     ),
     Signature(
         r"can't create new processes if CUDA is already initialized|Cannot re-initialize CUDA in forked",
         "Restart the kernel, and make no torch.cuda call before trainer.fit.",
+        source="https://github.com/Lightning-AI/pytorch-lightning/pull/14709",
     ),
     Signature(
         r"\bResumeError",
@@ -651,6 +726,7 @@ SIGNATURES = (
         r"Text embedding file .* not found",
         "threestudio's prompt encoder failed before it wrote the embeddings. Fix that process's error first. "
         "If it shows none, delete .threestudio_cache and set system.prompt_processor.spawn=false.",
+        source="https://github.com/zzzyuqing/DreamMat/issues/29",
     ),
     Signature(
         r"(?s)(PytorchStreamReader failed|EOFError|UnpicklingError|Invalid argument).*(cache_path|threestudio_cache)",
@@ -691,6 +767,7 @@ SIGNATURES = (
         r"cannot import name '\w+' from 'huggingface_hub",
         "This diffusers or transformers is older than huggingface_hub. Install huggingface_hub==0.25.2, or upgrade "
         "diffusers and transformers.",
+        source="https://github.com/levihsu/OOTDiffusion/issues/230",
     ),
     Signature(
         r"No module named '(pytorch_lightning|lightning)\.[\w.]+'|cannot import name '\w+' from '(pytorch_)?lightning",
@@ -704,12 +781,14 @@ SIGNATURES = (
         "A package was made for an older NumPy. Install `numpy<2`, or `numpy<1.24` for np.float and np.int, or "
         "upgrade that package.",
         is_symptom=True,
+        source="https://github.com/TorchDSP/torchsig/issues/238",
     ),
     Signature(
         r"cannot import name '\w+' from '.{0,200}-packages",
         "The installed package is of another version than this code expects. Install the version that the project's "
         "requirements pin.",
         is_symptom=True,
+        source="https://github.com/autonomousvision/sdfstudio/issues/80",
     ),
     Signature(
         r"Weights only load failed",
@@ -730,6 +809,7 @@ SIGNATURES = (
         "strict=False only if those keys may keep their first values. If the sizes differ because points were "
         "added, resize the parameters in on_load_checkpoint.",
         shows=r"(Missing key|Unexpected key|size mismatch).{0,300}",
+        source="https://github.com/thu-ml/CRM/issues/7",
     ),
     Signature(
         r"__init__\(\) missing \d+ required",
@@ -752,6 +832,7 @@ SIGNATURES = (
         "that exists; in threestudio, with system.guidance.pretrained_model_name_or_path and the prompt "
         "processor's.",
         is_symptom=True,
+        source="https://github.com/XPixelGroup/HYPIR/issues/49",
     ),
     Signature(
         r"FileURLRetrievalError|Cannot retrieve the public link|ERROR 404: |HTTP Error 404",
@@ -795,6 +876,7 @@ SIGNATURES = (
         "Every rank must build the same model. If one rank is said to have 0 parameters, "
         "an earlier collective failed or the ranks are out of step.",
         is_symptom=True,
+        source="https://github.com/NJU-PCALab/STAR/issues/44",
     ),
     Signature(
         r"Detected mismatch between collectives on ranks|op\.preamble\.length <= op\.nbytes"
@@ -802,10 +884,20 @@ SIGNATURES = (
         "Every rank must call the same collectives, in the same order and with the same sizes. "
         "Run with SafeDDP() to get each rank's line.",
         Cause.COLLECTIVE_MISMATCH,
+        source="https://github.com/Lightning-AI/pytorch-lightning/issues/19106",
     ),
-    Signature(r"ncclInvalid(Usage|Argument)", _NCCL_ADVICE, is_symptom=True),
     Signature(
-        r"NCCL error|nccl(System|Internal|Remote|UnhandledCuda)Error", _NCCL_ADVICE, is_symptom=True, is_transient=True
+        r"ncclInvalid(Usage|Argument)",
+        _NCCL_ADVICE,
+        is_symptom=True,
+        source="https://github.com/Peterande/D-FINE/issues/289",
+    ),
+    Signature(
+        r"NCCL error|nccl(System|Internal|Remote|UnhandledCuda)Error",
+        _NCCL_ADVICE,
+        is_symptom=True,
+        is_transient=True,
+        source="https://github.com/NVIDIA/nccl/issues/1518",
     ),
     Signature(
         # torch, cuDNN, cuBLAS, Triton and nvdiffrast each have words of their own for it.
@@ -815,12 +907,14 @@ SIGNATURES = (
         "Otherwise CUDA_LAUNCH_BLOCKING=1 shows the true line.",
         is_symptom=True,
         is_transient=True,
+        source="https://github.com/MIC-DKFZ/nnUNet/issues/1739",
     ),
     Signature(
         r"Input/output error|Stale file handle|Errno 107\] Transport endpoint is not connected|Host is down",
         "A disk or a mount has dropped out. Check it with `df` and `dmesg`, and resume once it is back.",
         is_symptom=True,
         is_transient=True,
+        source="https://github.com/huggingface/transformers/issues/9732",
     ),
     Signature(
         r"Dist(Network|Store)Error|Connection\w*Error|(Read|Connect)Timeout|\bTimeoutError|socket\.timeout|timed out>"
@@ -829,6 +923,7 @@ SIGNATURES = (
         "A connection failed or timed out. Check the network and the service at its other end, and resume.",
         is_symptom=True,
         is_transient=True,
+        source="https://github.com/vllm-project/vllm/issues/19670",
     ),
 )
 
@@ -850,11 +945,14 @@ LAST_WORDS = (
         "If the machine froze, the compilers took its memory: set MAX_JOBS=2. "
         "A first build takes minutes, and `top` then shows a compiler. If none runs, a killed build has left its "
         "lock: run `gpuguard clean`.",
+        source="https://github.com/nerfstudio-project/gsplat/issues/500",
     ),
     Signature(
         r"Processing text embeddings|Using prompt \[|Using view-dependent prompts",
         "threestudio's prompt encoder downloads its model under a lock, which a process of a killed run may still "
         "hold. `gpuguard doctor` lists such processes.",
+        source="https://github.com/threestudio-project/threestudio/blob/01917163bf65c5753e2326423b23181763f2b3df/"
+        "threestudio/models/prompt_processors/base.py",
     ),
 )
 """What the last lines of a log suggest, where it shows no error."""
