@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(text.harmless("\n\n".join(map(_render, incidents)) or f"No incident under {arguments.folder}."))
     if arguments.html:
-        write_page(arguments.html, page.render_incidents(str(arguments.folder), list(zip(incidents, texts))))
+        write_page(
+            arguments.html, page.render_incidents(os.path.abspath(arguments.folder), list(zip(incidents, texts)))
+        )
     return 0
 
 

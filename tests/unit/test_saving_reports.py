@@ -40,6 +40,7 @@ def test_a_large_report_is_trimmed_and_explains_to_the_same_verdict(tmp_path, fa
 @pytest.fixture
 def executor(tmp_path):
     table = types.SimpleNamespace(spec=JobSpec(Settings(report_dir=str(tmp_path))), folder="/", registered={})
+    table.node_id, table.launcher = "node", None
     return Executor(table, types.SimpleNamespace(announce=lambda verdict: None))
 
 
