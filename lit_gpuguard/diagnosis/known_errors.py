@@ -162,7 +162,8 @@ _MACHINE = (
     ),
     Signature(
         r"Too many open files|received 0 items of ancdata",
-        "The limit on open files is too low. Raise it with `ulimit -n 65536`, or use fewer loader workers.",
+        "The limit on open files is too low. Raise it with `ulimit -n 65536`, use fewer loader workers, or call "
+        "torch.multiprocessing.set_sharing_strategy('file_system').",
         explains="NCCL|DataLoader worker|Pin memory thread",
         source="https://github.com/rusty1s/himp-gnn/issues/7",
     ),
@@ -303,7 +304,7 @@ SIGNATURES = (
     Signature(
         r"nvcc.{0,3}: (command )?not found|No such file or directory: '\S*nvcc'",
         "nvcc is not where CUDA_HOME says. Install the CUDA toolkit that matches torch.version.cuda, and set "
-        "CUDA_HOME to it.",
+        "CUDA_HOME to that one folder, with no colon.",
         Cause.JIT_BUILD_FAILED,
         explains=_BUILD_ERROR,
         source="https://github.com/NVIDIA/apex/issues/368",

@@ -151,4 +151,5 @@ def test_a_long_verdict_is_split_and_discord_gets_plain_text(monkeypatch):
     urls = (f"discord://{'1' * 18}/{'a' * 64}", f"pover://{'u' * 30}@{'t' * 30}")
     assert notifications.send(urls, "stall", "in __getitem__ @everyone\n" + "word " * 300) == []
     assert r"\_\_getitem\_\_ \@everyone" in json.loads(posted[0])["content"]
-    assert len(posted) == 3 and all(len(part["message"]) <= 1024 for part in posted[1:])
+    parts = [part["message"] for part in posted[1:]]  # where Apprise cuts depends on its release
+    assert max(map(len, parts)) <= 1024 and "".join(parts).replace(" ", "").count("word") == 300
