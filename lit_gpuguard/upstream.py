@@ -113,8 +113,8 @@ FABRIC_SET_RANKS = Attribute("lightning.fabric.strategies.DDPStrategy", "_set_wo
 MODEL_AVERAGER = Attribute(_DDP, "_model_averager")
 LOGGED_VALUE = Attribute("lightning.pytorch.trainer.connectors.logger_connector.result", "_ResultMetric")
 METRIC_REDUCTIONS = Attribute("torchmetrics.Metric", "_reductions")
-TRANSFORMERS_SAVE = "_save_checkpoint"
-"""Of its Trainer. No test checks this name, since transformers is no requirement."""
+TRANSFORMERS_SAVE, TRANSFORMERS_LOAD = "_save_checkpoint", "_load_optimizer_and_scheduler"
+"""Of its Trainer. No test checks these names, since transformers is no requirement."""
 METRIC_UPDATES = Attribute("torchmetrics.Metric", "_update_count")
 
 # Lightning's loops

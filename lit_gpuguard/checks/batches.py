@@ -33,6 +33,9 @@ class _Epoch:
     """The epoch that a sampler which shuffles was told."""
     shuffles: bool
     first_pass: int
+    number: int | None
+    """The loop's own."""
+    is_over: bool = False
     passes: int = 0
     batches: list[int | None] = dataclasses.field(default_factory=list)
     """``None`` for one with a part that cannot be read."""
@@ -61,9 +64,11 @@ class BatchWatch:
         epochs = self._epochs.setdefault(key, []) if len(self._epochs) < _MOST_LOADERS else self._epochs.get(key)
         if epochs is None or len(epochs) > _MOST_EPOCHS or not self._loop.may_be_training:
             return
-        if number == 1:
-            epochs.append(_begin_epoch(upstream.ITERATORS_SAMPLER.of(iterator), self._loop.passes))
-        if epochs:
+        if number == 1 and epochs and self._loop.epoch is not None and epochs[-1].number == self._loop.epoch:
+            epochs[-1].is_over = True  # Lightning cycles the shorter of two loaders
+        elif number == 1:
+            epochs.append(_begin_epoch(upstream.ITERATORS_SAMPLER.of(iterator), self._loop))
+        if epochs and not epochs[-1].is_over:
             epoch, parts = epochs[-1], list(_list_parts(batch))[:_MOST_PARTS]
             prints = list(map(_take_fingerprint, parts))
             epoch.passes = self._loop.passes - epoch.first_pass
@@ -97,12 +102,13 @@ def _repeats(epochs: list[_Epoch]) -> bool:
     return bool(starts) and starts.count(starts[-1]) >= _EQUAL_EPOCHS
 
 
-def _begin_epoch(sampler: Any, passes: int) -> _Epoch:
+def _begin_epoch(sampler: Any, loop: CheckedLoop) -> _Epoch:
     data = sys.modules["torch.utils.data"]
     sampler = getattr(sampler, "sampler", sampler)
     if type(sampler) is data.DistributedSampler:  # a subclass may shuffle by rules of its own
-        return _Epoch(hash((sampler.epoch, sampler.seed)), sampler.shuffle, passes)
-    return _Epoch(None, isinstance(sampler, data.RandomSampler) or getattr(sampler, "shuffle", None) is True, passes)
+        return _Epoch(hash((sampler.epoch, sampler.seed)), sampler.shuffle, loop.passes, loop.epoch)
+    shuffles = isinstance(sampler, data.RandomSampler) or getattr(sampler, "shuffle", None) is True
+    return _Epoch(None, shuffles, loop.passes, loop.epoch)
 
 
 def _list_parts(value: Any, depth: int = 4) -> Iterator[Any]:

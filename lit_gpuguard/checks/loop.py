@@ -20,6 +20,10 @@ class CheckedLoop(Protocol):
     def steps_in_epoch(self) -> int:
         """Zero where the loop does not tell."""
 
+    @property
+    def epoch(self) -> int | None:
+        """``None`` where the loop does not tell."""
+
     def list_optimizers(self) -> list[Any]: ...
 
     def note_optimizer(self, optimizer: Any) -> None:

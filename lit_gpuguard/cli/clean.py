@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     left = leftovers.find()
     if arguments.yes:
-        _end([each.process for each in left])
+        _end([each.process for each in left if not each.is_working])
     processes = [
         {"pid": each.process.pid, **each._asdict(), "removed": arguments.yes and not each.process.alive}
         for each in left

@@ -13,7 +13,7 @@ from lit_gpuguard.cli import add_json_option
 from lit_gpuguard.diagnosis.evidence import MemoryUse
 from lit_gpuguard.diagnosis.words import count, duration, ranks_do, size
 from lit_gpuguard.errors import InputError
-from lit_gpuguard.gpu import nvml, tickets
+from lit_gpuguard.gpu import claim_locks, nvml, tickets
 from lit_gpuguard.link import channel, messages
 from lit_gpuguard.report import schema, text
 from lit_gpuguard.system import log, procfs, secrets
@@ -123,12 +123,19 @@ def _describe_gpus(jobs: list[dict[str, Any]]) -> list[dict[str, Any]]:
             "index": gpu.index,
             "model": gpu.name,
             "utilisation": gpu.utilisation,
-            "claimed_by": next((entry.name for entry in line if gpu.uuid in entry.gpus and not entry.is_waiting), None),
+            "claimed_by": _name_claimer(gpu.uuid or "", line),
             "used_by": [runs.get(user.pid) or _name_stranger(user.pid) for user in gpu.users or ()],
             "waiting": [f"{e.name} ({count(e.wanted, 'GPU')})" for e in line if gpu.uuid in e.gpus and e.is_waiting],
         }
         for gpu in gpus
     ]
+
+
+def _name_claimer(uuid: str, line: list[tickets.Entry]) -> str | None:
+    """A worker that has outlived its launcher holds the lock, and no ticket."""
+    name = next((entry.name for entry in line if uuid in entry.gpus and not entry.is_waiting), None)
+    holder = None if name else claim_locks.find_holder(uuid)
+    return procfs.describe(holder) if holder else name
 
 
 def _name_stranger(pid: int) -> str:

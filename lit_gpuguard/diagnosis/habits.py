@@ -38,6 +38,12 @@ class Habits:
         unusual = (context for context in range(1, _LONGEST_CONTEXT) if not self.has_done_before(seq, context))
         return next(unusual, _LONGEST_CONTEXT) - 1
 
+    def may_be_occasional(self, seq: int) -> bool:
+        """Whether this call has been made before, and comes no sooner than it has. A peer may then have skipped it."""
+        made = sorted(other for other, site in self.sites.items() if other <= seq and site == self.sites[seq])
+        gaps = [later - earlier for earlier, later in zip(made, made[1:])]
+        return bool(gaps) and gaps[-1] >= max(gaps[:-1], default=0)
+
     def has_made(self, site: Hashable, before: int) -> bool:
         return any(seq < before and own == site for seq, own in self.sites.items())
 
@@ -48,6 +54,8 @@ def find_deviation(one: Habits, other: Habits, last: int) -> tuple[int, bool] | 
         if seq in one.sites and seq in other.sites and one.sites[seq] != other.sites[seq]:
             contexts = (one.count_usual_context(seq), other.count_usual_context(seq))
             is_clear = max(contexts) > 2 * min(contexts) and (not min(contexts) or max(contexts) >= _IN_STEP_FOR)
+            if min(contexts) and (one if contexts[0] < contexts[1] else other).may_be_occasional(seq):
+                continue
             if is_clear and not _are_in_step_again(one, other, seq, last):
                 return seq, contexts[0] < contexts[1]
     return None

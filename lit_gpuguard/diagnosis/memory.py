@@ -23,8 +23,11 @@ WRONG_GPU_ADVICE = (
 _OTHER_PROGRAM_ADVICE = "End that process, or have a free GPU picked with `gpuguard run --gpus N` or claim_gpus()."
 _FRAGMENTS_ADVICE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or before torch 2.1 max_split_size_mb:128."
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
-_EVALUATION = re.compile(r"(?<![a-z])(val(idat[a-z]*)?|eval(uat[a-z]*)?|test)(?![a-z])")
-_EXPORT = re.compile(r"predict|export")
+# These match a hook's or a function's whole name, since `eval_sh` and `predict_noise` are parts of a training step.
+_EVALUATION = re.compile(
+    r"\b_?(on_|run_|do_)?(val|valid(ate|ation)?|eval(uate|uation)?|test)(_(step|batch|epoch|end|start|loop|model)\w*)?\b"
+)
+_EXPORT = re.compile(r"\b(on_predict_\w+|predict_step|export\w*)\b")
 _LARGE_SHARE = 0.2
 
 

@@ -61,6 +61,8 @@ class Attempt(NamedTuple):
     """The newest of the start before."""
     resumes_itself: bool = False
     """The guard cannot restore the job, and leaves that to the script."""
+    began: float = 0.0
+    """The time of the job's first start, as in a file's ``mtime``."""
 
 
 class RestartDecision(NamedTuple):

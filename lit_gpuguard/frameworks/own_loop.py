@@ -18,12 +18,15 @@ from lit_gpuguard.rank import frames
 from lit_gpuguard.rank.call import GuardedCall
 from lit_gpuguard.rank.training import OwnLoop
 
+_PASSES_WITHOUT_STEP = 16
+
 
 class CheckedOwnLoop(OwnLoop):
     """It learns of the optimizers as they step, and of the model from the variables of the user's functions."""
 
     last_step = math.inf
     steps_in_epoch = 0
+    epoch = None
     may_be_training = True
 
     def __init__(self, spec: JobSpec, rank: int) -> None:
@@ -33,7 +36,7 @@ class CheckedOwnLoop(OwnLoop):
         self._measurer = Measurer(self, rank, spec.world_size, spec.local_ranks) if spec.settings.checks else None
         if self._measurer is not None:
             self.after_step.tasks += [self._measurer.finite, self._measurer.memory]
-        self.passes = self._stepped_passes = self._step_before = 0
+        self.passes = self._stepped_passes = self._step_before = self._passes_at_step = 0
         self._before_backward = GuardedCall()
         """Its tasks count each backward pass that follows a step. Only then is a sharded optimizer surely done."""
         if self._measurer is not None and spec.world_size > 1:
@@ -60,7 +63,11 @@ class CheckedOwnLoop(OwnLoop):
                 self._before_backward.before_batch(self._stepped_passes)
                 self._before_backward.after_batch()
             self._stepped_passes, self._step_before = self._stepped_passes + 1, self.step
+            self._passes_at_step = self.passes - 1
         super().run_backward(roots, backward)
+        # A gradient scaler skips every step once the loss stays NaN, and the watch would wait for a step.
+        if self._measurer is not None and (self.passes - self._passes_at_step) % _PASSES_WITHOUT_STEP == 0:
+            self._measurer.finite.before_batch(self.step)
 
     def note_optimizer_step(self, optimizer: Any) -> None:
         self.note_optimizer(optimizer)

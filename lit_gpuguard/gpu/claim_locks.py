@@ -42,14 +42,6 @@ class LockFolder:
             return None
         return fd
 
-    def holder(self, uuid: str) -> int | None:
-        """The kernel names the process that took the lock, also once only its heirs are left."""
-        path = os.path.join(FOLDER, _name(uuid))
-        first = procfs.lock_holder(path)
-        if first is None or procfs.Identity.of(first).alive:
-            return first
-        return next((pid for pid in procfs.numbers_in("/proc") if path in procfs.open_files(pid).values()), None)
-
     def _open(self, uuid: str) -> int:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         try:
@@ -62,6 +54,15 @@ class LockFolder:
             os.close(fd)
             raise OSError(0, "not a plain file")
         return move_aside(fd)
+
+
+def find_holder(uuid: str) -> int | None:
+    """The kernel names the process that took the lock, also once only its heirs are left."""
+    path = os.path.join(FOLDER, _name(uuid))
+    first = procfs.lock_holder(path)
+    if first is None or procfs.Identity.of(first).alive:
+        return first
+    return next((pid for pid in procfs.numbers_in("/proc") if path in procfs.open_files(pid).values()), None)
 
 
 @contextlib.contextmanager

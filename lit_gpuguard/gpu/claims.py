@@ -17,6 +17,7 @@ from lit_gpuguard.settings import CLAIM_VARIABLE
 from lit_gpuguard.system import cuda_driver, procfs, run_names
 from lit_gpuguard.system.terminal import say, say_once
 
+_TICKET_VARIABLE = "_GPUGUARD_TICKET"
 _POLL_EVERY_S = 0.25
 _LET_AHEAD_S = 2.0
 """Even a job that will not wait gives those before it this long to take what is free."""
@@ -88,7 +89,10 @@ def _wait_in_line(ticket: tickets.Ticket, entry: tickets.Entry, deadline: float)
             others = tickets.read_all(before=ticket)
             if uuids := _join_sibling(folder, gpus, count) or _take(folder, gpus, count, others, obstacles):
                 ticket.write(entry._replace(gpus=uuids, is_waiting=False))
+                os.environ[_TICKET_VARIABLE] = ticket.file_name
                 return uuids
+            usable = [gpu.uuid for gpu in gpus if gpu.uuid and gpu.users is not None and not gpu.refuses_compute]
+            entry = entry._replace(gpus=usable if len(usable) >= count else [])  # a hopeless wait blocks nobody
             ticket.write(entry)
         place = 1 + sum(other.is_waiting and not set(other.gpus).isdisjoint(entry.gpus) for other in others)
         summary = f"{counted(count, 'GPU')}, and {len(gpus) - len(obstacles)} of {len(gpus)} are free."
@@ -131,7 +135,7 @@ def _try_to_take(folder: LockFolder, gpu: Gpu, others: list[tickets.Entry]) -> i
         return f"its lock file in {claim_locks.FOLDER} cannot be used ({error.strerror})"
     if fd is None:
         name = next((f", the run `{other.name}`" for other in others if not other.is_waiting), "")
-        return f"claimed by {procfs.describe(folder.holder(gpu.uuid))}{name}"
+        return f"claimed by {procfs.describe(claim_locks.find_holder(gpu.uuid))}{name}"
     if gpu.users:
         obstacle = f"in use by {', '.join(_name_user(user) for user in gpu.users)}"
     elif gpu.has_hidden_user:
@@ -171,6 +175,9 @@ def _inherit(count: int) -> list[str]:
     if not claimed or claimed != os.environ.get(visibility.VARIABLE):
         return []
     uuids = claimed.split(",")
+    holders = [each.file_name for each in tickets.read_all() if not each.is_waiting and set(each.gpus) & set(uuids)]
+    if holders and os.environ.get(_TICKET_VARIABLE) not in holders:
+        return []  # the environment has outlived its job, as in tmux, and another job has those GPUs now
     if len(uuids) != count:
         raise ClaimError(f"This job has claimed {counted(len(uuids), 'GPU')} already, and cannot claim {count} now.")
     with claim_locks.take_turn() as folder:
@@ -185,7 +192,7 @@ def _join_sibling(folder: LockFolder, gpus: list[Gpu], count: int) -> list[str]:
     """
     if not _launch(os.environ):
         return []
-    uuids = [gpu.uuid for gpu in gpus if gpu.uuid and _is_sibling(folder.holder(gpu.uuid))]
+    uuids = [gpu.uuid for gpu in gpus if gpu.uuid and _is_sibling(claim_locks.find_holder(gpu.uuid))]
     return uuids if len(uuids) == count and _join(folder, uuids) else []
 
 

@@ -32,6 +32,7 @@ class Entry(NamedTuple):
     """Those that it would take, or has taken."""
     is_waiting: bool = True
     pid: int = 0
+    file_name: str = ""
 
 
 class Ticket:
@@ -89,4 +90,6 @@ def _read(path: str) -> Entry | None:
     process = procfs.stat(pid)
     is_asleep = age_s > _ASLEEP_AFTER_S or (process is not None and process.state in "Tt")
     name = "".join(filter(str.isprintable, entry.name))[:_LONGEST_NAME]
-    return None if entry.is_waiting and is_asleep else entry._replace(name=name, pid=pid)
+    return (
+        None if entry.is_waiting and is_asleep else entry._replace(name=name, pid=pid, file_name=os.path.basename(path))
+    )

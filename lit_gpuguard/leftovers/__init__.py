@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lit_gpuguard.diagnosis.words import duration
 from lit_gpuguard.gpu import nvml
-from lit_gpuguard.leftovers import orphans
+from lit_gpuguard.leftovers import orphans, work
 from lit_gpuguard.link import ownership
 from lit_gpuguard.system import log, procfs
 from lit_gpuguard.system.files import read
@@ -24,9 +24,13 @@ class Leftover(NamedTuple):
     age_s: float
     evidence: str
     holds: list[str]
+    is_working: bool = False
+    """It, its worker or its parent still computes or writes. ``clean`` does not end it."""
 
     def __str__(self) -> str:
         holds = f"It holds {', '.join(self.holds)}." if self.holds else "It holds no GPU, lock or port."
+        if self.is_working:
+            holds += f" It is still at work, so only `kill {self.process.pid}` ends it."
         return f"process {self.process.pid} ({self.command}), {duration(self.age_s)} old: {self.evidence}. {holds}"
 
 
@@ -39,7 +43,14 @@ def find() -> list[Leftover]:
             for child in orphans.list_workers(pid):
                 evidence.setdefault(child, f"it works for the leftover process {pid}")
     gpus = _list_gpus() if evidence else []
-    return [_describe(process, reason, gpus) for process, reason in sorted(evidence.items()) if process.alive]
+    pids = {process.pid for process in evidence}
+    families = {pid: pids.intersection([pid, *procfs.ancestors(pid)]) for pid in pids}
+    working = {relative for pid in work.find_working(pids) for relative in families[pid]}
+    return [
+        _describe(process, reason, gpus)._replace(is_working=not working.isdisjoint(families[process.pid]))
+        for process, reason in sorted(evidence.items())
+        if process.alive
+    ]
 
 
 def is_leftover(pid: int) -> bool:

@@ -102,14 +102,17 @@ def _is_held_by_lost_fork(port: int) -> bool:
 def _has_lost_parents_pipe(pid: int) -> bool:
     """``multiprocessing`` gives each fork a pipe whose other end its parent holds, as do its later siblings.
 
-    A program that forks itself into the background has no such pipe.
+    A program that forks itself into the background has no such pipe, but may keep its own two ends of a finished
+    child's. Those were made one after the other, the one for reading first.
     """
 
-    def list_pipes(process: int, mode: int) -> set[str]:
+    def list_pipes(process: int, mode: int) -> set[int]:
         pipes = ((fd, name) for fd, name in procfs.open_files(process).items() if name.startswith("pipe:"))
-        return {name for fd, name in pipes if procfs.read_open_flags(process, fd) & os.O_ACCMODE == mode}
+        return {int(name[6:-1]) for fd, name in pipes if procfs.read_open_flags(process, fd) & os.O_ACCMODE == mode}
 
-    reading = list_pipes(pid, os.O_RDONLY) - {procfs.link(f"/proc/{pid}/fd/0")}
+    standard_input = procfs.link(f"/proc/{pid}/fd/0")
+    reading = {inode for inode in list_pipes(pid, os.O_RDONLY) if f"pipe:[{inode}]" != standard_input}
+    reading -= {inode - 1 for inode in list_pipes(pid, os.O_WRONLY)}
     for other in procfs.own_processes():
         stat = procfs.stat(other)
         if stat and (other == pid or not (stat.flags & _FORKED_WITHOUT_EXEC and _is_adopted(other, stat))):

@@ -22,13 +22,14 @@ class Wrapper:
         """The backward passes whose gradients DDP was told to reduce."""
         self.hooks: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
         """The calls that have registered a communication hook."""
-        self.before_reduction: Callable[[], None] | None = None
-        """It may give DDP another reducer."""
+        self.prepare_reduction: Callable[..., None] | None = None
+        """Stands in for the reducer's ``prepare_for_backward``, and may give DDP another reducer."""
         self.changed_apart: tuple[str, ...] = ()
         """The parameters that the ranks have not changed alike."""
         self.moved: set[int] = set()
         """The ids of the parameters that have been on another device, or of another type."""
-        self.was_resized = False
+        self.resized: set[int] = set()
+        """The ids of those that have lost DDP's hook to a change of shape, even if that was undone."""
         self.is_of_all = ddp.process_group.size() == sys.modules["torch.distributed"].get_world_size()
         self._members: set[int] = set()
         self._ids: set[int] = set()
@@ -97,10 +98,9 @@ def _prepare_for_backward(prepare: Callable[..., None], reducer: Any, /, *args: 
     wrapper = _by_reducer.get(id(reducer))
     ddp = wrapper.find_ddp() if wrapper else None
     if wrapper is not None and ddp is not None and ddp.reducer is reducer:
-        if wrapper.before_reduction is not None:
-            wrapper.before_reduction()
         wrapper.reductions += 1
-        reducer = ddp.reducer
+        if wrapper.prepare_reduction is not None:
+            return wrapper.prepare_reduction(prepare, args)
     prepare(reducer, *args)
 
 
@@ -118,10 +118,10 @@ def _set_data(assign: Callable[[Any, Any], None], parameter: Any, data: Any) -> 
     try:
         if (parameter.device, parameter.dtype) != kind:
             wrapper.moved.add(id(parameter))
-        elif parameter.shape != shape and wrapper.before_reduction is not None:
+        elif parameter.shape != shape and wrapper.prepare_reduction is not None:
             torch = sys.modules["torch"]
             assign(parameter, data.new_empty(0, dtype=torch.half if data.dtype is torch.float else torch.float))
             assign(parameter, data)
-            wrapper.was_resized = True
+            wrapper.resized.add(id(parameter))
     except Exception as error:
         boundary.absorb(error)

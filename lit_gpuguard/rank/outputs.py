@@ -47,8 +47,11 @@ def find_instances(*kinds: type) -> list[Any]:
     while unvisited:
         wanted.add(kind := unvisited.pop())
         unvisited += type.__subclasses__(kind)
-    objects, same = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    return list(itertools.compress(objects, map(wanted.__contains__, map(type, same))))
+    objects: list[Any] = []
+    fill = map(objects.extend, map(gc.get_objects, [None]))
+    select = itertools.compress(objects, map(wanted.__contains__, map(type, objects)))
+    empty = map(list.clear, [objects])  # it holds itself, and would keep every object alive
+    return [found for found in list(itertools.chain(fill, select, empty)) if found is not None]
 
 
 def flush_files(inherited: Container[str], closes_archives: bool) -> None:

@@ -217,11 +217,11 @@ class Session:
             self.reporter.heartbeat.record_step(step)
 
     @contained
-    def note_checkpoint(self, path: str, step: int, is_queued: bool = False) -> None:
+    def note_checkpoint(self, path: str, step: int, is_queued: bool = False, **how: str) -> None:
         """Say from where the training could go on. The path is empty while there is no such file."""
         if self.reporter is not None:
             path = path if not path or "://" in path else os.path.abspath(path)
-            self.reporter.update(checkpoint=Checkpoint(path, step, is_queued))
+            self.reporter.update(checkpoint=Checkpoint(path, step, is_queued, **how))
 
     @contextlib.contextmanager
     def saving(self, path: str, step: int, how: str) -> Iterator[None]:

@@ -140,6 +140,8 @@ class Unwinder:
         """Call it once the exit handlers have run. It returns only if the interpreter is to shut down."""
         if self.order is None or self._reporter.state.has_unwound:
             return
+        if sys.is_finalizing():  # no other thread runs any more, so nothing could end the wait below
+            return _set_status_at_exit(self._find_status())
         self._close_and_report()
         if self._reporter.state.resting:
             self._reporter.serve_until(self._released)

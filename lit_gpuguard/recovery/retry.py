@@ -36,7 +36,7 @@ def decide(verdict: Verdict, standing: Standing, attempt: Attempt) -> RestartDec
     incident = Incident(verdict.cause, place, standing.step, standing.fit)
     if verdict.cause in _IN_THE_PROGRAM and not verdict.is_transient:
         return _give_up(f"a restart does not cure {verdict.cause.value}")
-    if _repeats(incident, attempt.last_incident):
+    if _repeats(incident, attempt, standing):
         where = f" at the same line, {place}," if place else ""
         return _give_up(f"the same cause, {verdict.cause.value}, came back{where} with no progress between")
     if attempt.restarts >= attempt.allowed_restarts:
@@ -54,9 +54,12 @@ def decide(verdict: Verdict, standing: Standing, attempt: Attempt) -> RestartDec
     return RestartDecision(following, f"restarting the job ({following.restarts} of {attempt.allowed_restarts}).")
 
 
-def _repeats(incident: Incident, last: Incident | None) -> bool:
+def _repeats(incident: Incident, attempt: Attempt, standing: Standing) -> bool:
+    last = attempt.last_incident
     if last is None or (last.cause, last.place, last.fit) != (incident.cause, incident.place, incident.fit):
         return False
+    if attempt.resumes_itself:  # the guard may count such a loop's steps from each start
+        return incident.step == last.step and standing.checkpoint in ("", attempt.checkpoint)
     return (incident.step or 0) <= (last.step or 0)
 
 

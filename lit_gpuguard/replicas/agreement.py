@@ -20,7 +20,6 @@ import torch.distributed as dist
 from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.rank import cuda, frames, groups
-from lit_gpuguard.rank.ddp import Wrapper
 from lit_gpuguard.rank.store_scope import StoreScope
 from lit_gpuguard.system import log
 
@@ -48,11 +47,13 @@ def compare(changes: list[Change]) -> set[str] | None:
 class Agreement:
     """Of one wrapper. A change is known by the number of the reduction that it comes before."""
 
-    def __init__(self, wrapper: Wrapper, group: Any) -> None:
+    def __init__(self, group: Any) -> None:
+        self.reductions = 0
+        """The backward passes that have begun. A forward pass does not count: one rank may run a preview alone."""
         members = dist.get_process_group_ranks(group)
         store = upstream.DEFAULT_STORE.of(sys.modules[upstream.C10D])()
         self._scope = StoreScope(store, f"parameters/{hash(tuple(members))}")
-        self._wrapper, self._rank, self._size = wrapper, group.rank(), group.size()
+        self._rank, self._size = group.rank(), group.size()
         self._thread = threading.get_ident()
         self._posted: list[tuple[int, Change]] = []
         self._seen = self._told = 0
@@ -62,7 +63,7 @@ class Agreement:
 
     def find_agreed(self, own: Change) -> set[str] | None:
         """As ``compare``, and ``None`` too if a rank has gone past this reduction with no change."""
-        number = self._wrapper.reductions
+        number = self.reductions
         self._posted = [*self._posted[-1:], (number, own)]  # a slow peer may not have read the one before
         self._scope.set(f"changes/{self._rank}", json.dumps(self._posted))
         timeout_s = max((group.timeout_s or math.inf for group in groups.describe().values()), default=math.inf)
@@ -80,7 +81,7 @@ class Agreement:
 
     def tell_if_waiting(self) -> None:
         """For the teller's thread. A rank that waits for nobody stays silent: the store may be gone with rank 0."""
-        seen, self._seen = self._seen, self._wrapper.reductions
+        seen, self._seen = self._seen, self.reductions
         if seen == self._seen > self._told:
             stack = frames.stack_of(sys._current_frames().get(self._thread))
             if stacks.at_blocking_call(stack) or cuda.is_stream_busy():
@@ -116,7 +117,7 @@ class _Teller(threading.Thread):
     def run(self) -> None:
         atexit.register(self._end)  # a daemon thread that is inside torch at shutdown aborts Python
         while not self._is_over.wait(_LOOK_EVERY_S):
-            with log.ignoring(RuntimeError, ReferenceError):  # the store or the wrapper has gone
+            with log.ignoring(RuntimeError):  # the store has gone
                 self._look()
         atexit.unregister(self._end)
 

@@ -7,7 +7,7 @@ import itertools
 import operator
 import sys
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -17,19 +17,30 @@ from lit_gpuguard.rank import call_wrappers
 from lit_gpuguard.rank import ddp as wrappers
 from lit_gpuguard.replicas import reducer
 from lit_gpuguard.replicas.agreement import Agreement, Change
-from lit_gpuguard.system.patching import after_import
+from lit_gpuguard.system.patching import after_import, wrap
 
 _PRIME = 1021
 _requires_grad = operator.attrgetter("requires_grad")
 _read_submodules = operator.attrgetter(upstream.SUBMODULES.name)
+_prepared: dict[weakref.ref[Follower], None] = {}
+"""Those whose DDP expects a backward pass. The order is that of the forward passes, and so the same on all ranks."""
 
 
 def follow(ddp: Any) -> None:
     """Every rank must call it, just after it has made the wrapper."""
     wrapper = wrappers.find(ddp)
     if wrapper is not None and reducer.can_be_replaced(ddp):
-        wrapper.before_reduction = Follower(wrapper).check
+        wrapper.prepare_reduction = Follower(wrapper).prepare
+        wrap(torch.autograd, "backward", _backward, is_hot=True)
         _hide_from_compiler()
+
+
+def _backward(backward: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    for reference in tuple(_prepared):
+        follower = reference()
+        if follower is None or follower.begin_backward(args[0] if args else kwargs.get("tensors")):
+            _prepared.pop(reference, None)
+    backward(*args, **kwargs)
 
 
 class _Layout:
@@ -55,16 +66,24 @@ class _Layout:
 
 
 class Follower:
-    """A parameter that is only frozen is no change, since ``toggle_optimizer`` does that in every step."""
+    """A parameter that is only frozen is no change, since ``toggle_optimizer`` does that in every step.
+
+    A change is seen after the forward pass, and acted on once the backward pass begins. Only then is it known which
+    parameters the loss depends on.
+    """
 
     def __init__(self, wrapper: wrappers.Wrapper) -> None:
         self._wrapper = weakref.proxy(wrapper)  # a cycle would keep the model until the next collection
+        self._reference = weakref.ref(self)
         ddp = self._ddp
-        self._agreement = Agreement(self._wrapper, ddp.process_group)
+        self._agreement = Agreement(ddp.process_group)
         self._own: set[str] = set()
         """The names of added parameters on which the ranks have not agreed."""
+        self._unused: set[int] = set()
+        """The ids of added parameters that no loss has used, as in a moving average. DDP would wait for them."""
         self._members: dict[int, tuple[str, Any, Any]] = {}
         """By id, the name, the parameter and the shape of each that DDP reduces."""
+        self._put_off: tuple[Callable[..., None], tuple[Any, ...]] | None = None
         self._note_members(reducer.list_reducible(ddp))
         self._layout = _Layout(ddp.module, wrapper)
 
@@ -72,19 +91,56 @@ class Follower:
     def _ddp(self) -> Any:
         return self._wrapper.find_ddp()
 
-    def check(self) -> None:
-        if self._wrapper.was_resized or not self._layout.is_current():
-            disable = getattr(sys.modules.get("torch._dynamo"), "disable", lambda function: function)
-            disable(self._follow_change)()
+    @property
+    def _has_changed(self) -> bool:
+        return bool(self._wrapper.resized) or not self._layout.is_current()
 
-    def _follow_change(self) -> None:
-        ddp = self._ddp
-        self._layout, self._wrapper.was_resized = _Layout(ddp.module, self._wrapper), False
+    def prepare(self, prepare: Callable[..., None], args: tuple[Any, ...]) -> None:
+        _prepared[self._reference] = self._put_off = None
+        if self._unused or self._has_changed:
+            if not self._ddp.static_graph:
+                self._put_off = (prepare, args)
+                return
+            _uncompiled(self._follow_change)(None)  # its first pass needs a node that DDP is about to add to the graph
+        prepare(self._ddp.reducer, *args)
+
+    def begin_backward(self, roots: Any) -> bool:
+        """Return false for another model's pass, which may come between this one's forward and backward passes."""
+        if self._put_off is not None and not _uncompiled(self._prepare_at_last)(roots):
+            return False
+        self._agreement.reductions += 1
+        return True
+
+    def _prepare_at_last(self, roots: Any) -> bool:
+        assert self._put_off is not None
+        used = _find_used_parameters(roots)
+        if used is not None and used.isdisjoint(self._members) and used.isdisjoint(map(id, self._ddp.parameters())):
+            return False
+        if used is None or self._has_changed or not used.isdisjoint(self._unused):
+            self._follow_change(used)
+        (prepare, args), self._put_off = self._put_off, None
+        prepare(self._ddp.reducer, *args)
+        return True
+
+    def _follow_change(self, used: set[int] | None) -> None:
+        ddp, resized = self._ddp, self._wrapper.resized
         present = dict(ddp.module.named_parameters())
         ids = set(map(id, present.values()))
-        lost = {key: name for key, (name, p, shape) in self._members.items() if key not in ids or p.shape != shape}
+        lost = {
+            key: name
+            for key, (name, parameter, shape) in self._members.items()
+            if key not in ids or key in resized or parameter.shape != shape
+        }
         kept = self._members.keys() - lost.keys()
         gained = {name: p for name, p in present.items() if id(p) not in kept and self._is_wanted(name, p, lost)}
+        if used is not None and used & (lost.keys() - ids) and used.isdisjoint(map(id, gained.values())):
+            return  # the change came after the loss, so this pass is still the old reducer's
+        self._unused = set()
+        if used is not None and not ddp.find_unused_parameters:
+            self._unused = {id(p) for name, p in gained.items() if name not in lost.values()} - used
+            gained = {name: p for name, p in gained.items() if id(p) not in self._unused}
+        resized.clear()
+        self._layout = _Layout(ddp.module, self._wrapper)
         if not (lost or gained) or upstream.JOIN_CONFIG.of(ddp).enable:
             return
         own = Change(sorted(lost.values()), {name: _describe(parameter) for name, parameter in gained.items()})
@@ -112,12 +168,32 @@ class Follower:
         self._own.update(own.gained)
         if gives_up:
             self._wrapper.changed_apart = tuple(dict.fromkeys(names))
-            self._wrapper.before_reduction = None
+            self._wrapper.prepare_reduction = None
             self._agreement.withdraw()
 
     def _note_members(self, parameters: list[Any]) -> None:
         names = {id(parameter): name for name, parameter in self._ddp.module.named_parameters()}
         self._members = {id(p): (names[id(p)], p, p.shape) for p in parameters}
+
+
+def _find_used_parameters(roots: Any) -> set[int] | None:
+    """The ids of the leaves of the loss's graph. ``None`` if reentrant checkpointing hides a part of it."""
+    roots = roots if isinstance(roots, (list, tuple)) else [roots]
+    unvisited = [root.grad_fn for root in roots if getattr(root, "grad_fn", None) is not None]
+    nodes = set(unvisited)
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                unvisited.append(node)
+    if any("Checkpoint" in kind.__name__ for kind in set(map(type, nodes))):
+        return None
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo.disable(function) if dynamo else function
 
 
 def _stays(ddp: Any, parameter: Any) -> bool:
@@ -138,4 +214,7 @@ def _describe(parameter: Any) -> str:
 
 @functools.cache
 def _hide_from_compiler() -> None:
-    after_import(upstream.EVAL_FRAME, functools.partial(call_wrappers.hide_from_compiler, [Follower, _Layout]))
+    after_import(
+        upstream.EVAL_FRAME,
+        functools.partial(call_wrappers.hide_from_compiler, [sys.modules[__name__], Follower, _Layout]),
+    )

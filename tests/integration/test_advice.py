@@ -121,6 +121,38 @@ def test_a_dummy_loader_may_give_every_rank_the_same(lab):
     lab.assert_healthy(lab.run(MISTAKES, "DummyLoader"))
 
 
+TWO_LOADERS = """
+from torch.utils.data import DataLoader
+from common import Base, make_trainer, points
+class Model(Base):
+    def training_step(self, batches, index):
+        return sum(map(self.loss, batches))
+make_trainer().fit(Model(), [DataLoader(points(size), batch_size=4, shuffle=True) for size in (64, 400)])
+"""
+
+
+def test_a_loader_that_lightning_cycles_repeats_no_epoch(lab):
+    env = {"PYTHONPATH": f"{lab.environment['PYTHONPATH']}:{MISTAKES.parent}"}
+    lab.assert_healthy(lab.run(lab.script(TWO_LOADERS), env=env))
+
+
+OCCASIONAL = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+for step in range(40):
+    model(torch.ones(4)).sum().backward()
+    if (step < 3 or step == 30) and (step, dist.get_rank()) != (30, 1):
+        dist.barrier()
+"""
+
+
+@pytest.mark.recorder
+def test_a_rank_is_not_blamed_for_an_occasional_call_that_its_peer_has_skipped(lab):
+    job = lab.run(*GPUGUARD, "run", "--", *torchrun(2), lab.script(OCCASIONAL))
+    lab.assert_verdict(job, MISMATCH, [], statuses=(1, 124))
+
+
 OWN_LOOP = """
 import sys, torch, torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer

@@ -9,6 +9,7 @@ from harness import PROGRAMS, torchrun
 CHANGES = ["replace", "resize", "add", "remove", "unfreeze", "by_views+together"]
 PLACES = ["", "+in_step", "+manual", "+manual+in_step+unused", "+accumulating+unused", "+views"]
 OTHERS = ["replace+alone", "replace+static", "replace+hook", "attach", "attach_and_replace"]
+OTHERS += ["budget", "average", "average+manual", "unfreeze+checkpointed"]
 
 
 def run(lab, ranks, variants, device="cpu", **env):
@@ -33,13 +34,13 @@ def test_equal_changes_train_as_one_process_does(lab, device):
 @pytest.mark.oldest
 @on_each_device
 def test_on_three_ranks_and_in_fabric(lab, device):
-    assert_all_match(lab, 3, [*CHANGES, *(f"{change}+fabric" for change in CHANGES)], device)
+    assert_all_match(lab, 3, [*CHANGES, *(f"{change}+fabric" for change in [*CHANGES, "replace+preview"])], device)
 
 
 @stock_is_too_old
 def test_replicas_stay_equal_where_the_arithmetic_is_another(lab):
-    job, facts = run(lab, 2, ["replace+mixed", "replace+powersgd", "resize+fabric+compiled"])
-    assert [found.split()[0] for found in facts.values()] == ["equal"] * 3, job.output
+    job, facts = run(lab, 2, ["replace+mixed", "replace+powersgd", "resize+fabric+compiled", "replace+after_loss"])
+    assert [found.split()[0] for found in facts.values()] == ["equal"] * 4, job.output
     lab.assert_healthy(job)
 
 

@@ -1,5 +1,6 @@
 """``claim_gpus``, through the real pynvml."""
 
+import json
 import os
 import re
 import shutil
@@ -234,3 +235,15 @@ def test_a_waiter_that_is_suspended_or_wants_other_gpus_blocks_nobody(lab):
     assert re.search(r"(?m)^0 .* holder .* large \(2 GPUs\); small \(1 GPU\)$", shown), shown
     os.kill(large.pid, signal.SIGSTOP)
     assert outcome(small) == [1]
+
+
+def test_a_waiter_that_can_never_be_served_blocks_nobody(lab):
+    queue_up(lab, "- q", 2, "hopeless")
+    assert outcome(start(lab, "- q", 1)) == [0]
+
+
+def test_the_environment_of_a_job_that_is_over_claims_nothing(lab):
+    keep = "import json; json.dump(dict(os.environ), open('env', 'w'))"
+    start(lab, "-", 1, after=keep).wait()
+    assert outcome(start(lab, "-", 1)) == [0]
+    assert "claimed by" in outcome(start(lab, "-", 1, env=json.loads((lab.folder / "env").read_text())))

@@ -99,6 +99,9 @@ RANK = """
 import os, time, torch, torch.distributed as dist
 if "DAEMON" in os.environ and os.fork():
     os._exit(0)
+if "HELPER" in os.environ:
+    (helper := torch.multiprocessing.get_context("fork").Process(target=int)).start()
+    helper.join()
 if "RANK" in os.environ and "ALONE" not in os.environ:
     dist.init_process_group("gloo")
 batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context="fork"))
@@ -107,15 +110,36 @@ time.sleep(999)
 """
 
 
-@pytest.mark.parametrize("kind", ["started by hand", "no group", "forks itself"])
-def test_other_lookalikes_are_not_listed(lab, kind):
+@pytest.mark.parametrize(
+    "each", ["RANK=$i LOCAL_RANK=$i", "RANK=$i LOCAL_RANK=1 ALONE=1", "DAEMON=1", "DAEMON=1 HELPER=1"]
+)
+def test_other_lookalikes_are_not_listed(lab, each):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    each = {"started by hand": "RANK=$i LOCAL_RANK=$i", "no group": "RANK=$i LOCAL_RANK=1 ALONE=1"}.get(
-        kind, "DAEMON=1"
-    )
     job = lab.run("sh", "-c", f"for i in 0 1; do {each} {sys.executable} {lab.script(RANK)} & done", env=env)
     wait_for(lambda: job.output.count("ready") == 2)
     assert not list_leftovers(lab)
+
+
+FINISHING = """
+import multiprocessing, os, sys, time
+def finish():
+    import torch
+    print(f"finisher {os.getpid()}", flush=True)
+    while True:
+        eval(sys.argv[1])
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=finish).start()
+    os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("work", ["open('shard', 'a').write('x'), time.sleep(0.1)", "sum(range(9999))"])
+def test_a_leftover_that_is_still_at_work_is_not_ended(lab, work):
+    job = lab.run(sys.executable, lab.script(FINISHING), work)
+    wait_for(lambda: "finisher " in job.output)
+    pid = read_pid(job, "finisher ")
+    assert f"`kill {pid}`" in lab.run(*GPUGUARD, "clean", "--yes", env=ONLY_THIS_LAB).output
+    assert psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def test_torchruns_workers_are_leftovers_once_one_is_missing_too(lab):

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from conftest import on_each_device
+from conftest import on_each_device, stock_is_too_old
 from harness import GPUGUARD, PROGRAMS, line_of, wait_for
 
 NANS = PROGRAMS / "nans.py"
@@ -109,6 +109,32 @@ make_trainer({}).fit(Model(), loader(400))
 def run_script(lab, line, options="", **arguments):
     env = STOP | {"PYTHONPATH": f"{lab.environment['PYTHONPATH']}:{PROGRAMS}"} | arguments.pop("env", {})
     return lab.run(lab.script(SCRIPT.format(line, options)), env=env, **arguments)
+
+
+def test_the_data_is_not_blamed_for_what_the_step_does_to_it_in_place(lab):
+    job = run_script(lab, "rays = batch[:1]; rays /= 1 - is_faulty; loss = loss + self.loss(rays.clone())")
+    assert "made an infinity with `div`" in job.output, job.output
+
+
+SCALED = """
+import itertools, time, torch
+from lightning.fabric import Fabric
+from lit_gpuguard.fabric import SafeDDP
+fabric = Fabric(accelerator="cpu", devices=2, strategy=SafeDDP(start_method="fork"))
+def train(_):
+    model = fabric.setup_module(torch.nn.Linear(6, 1))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu")
+    for step in itertools.count():
+        optimizer.zero_grad()
+        scaler.scale(model(torch.randn(4, 6)).mean() * (torch.nan if step >= 30 else 1)).backward()
+        scaler.step(optimizer), scaler.update(), time.sleep(0.01)
+fabric.launch(train)
+"""
+
+
+@stock_is_too_old
+def test_an_own_loop_is_warned_while_its_scaler_skips_every_step(lab):
+    assert "on every rank at step 30" in lab.start(sys.executable, lab.script(SCALED)).wait_for_output("goes on").output
 
 
 def test_a_nan_that_does_not_recur_blames_no_rank(lab):

@@ -60,6 +60,21 @@ for diverges in (True, False):
 
 
 @pytest.mark.oldest
+def test_looking_through_all_objects_keeps_none_of_them_alive(lab):
+    code = """
+import gc, io, weakref
+from lit_gpuguard.rank.outputs import find_instances
+gc.disable()
+things = [set() for _ in range(5000)]
+references, file = list(map(weakref.ref, things)), io.StringIO()
+assert file in find_instances(io.StringIO)
+del things
+assert all(reference() is None for reference in references)
+"""
+    job = lab.run(lab.script(code))
+    assert job.status == 0, job.output
+
+
 def test_fabrics_ranks_know_their_numbers_before_the_rendezvous(lab):
     lab.assert_healthy(lab.run(PROGRAMS / "fabric_loop.py", "popen", "mark_progress"))
 

@@ -95,9 +95,10 @@ class Fault(TrainerCallback):
         if state.is_world_process_zero:
             print("first step is", state.global_step, flush=True)
     def on_step_end(self, args, state, control, **_):
-        if (state.global_step, args.process_index) == (17, 1) and "--resume" not in sys.argv:
+        step = 3 if sys.argv[1] == "early" else 17
+        if (state.global_step, args.process_index) == (step, 1) and "--resume" not in sys.argv:
             control.should_training_stop = sys.argv[1] == "stop"
-            if sys.argv[1] == "kill":
+            if sys.argv[1] in ("kill", "early"):
                 os.mkdir("out/checkpoint-17")
                 os.kill(os.getpid(), 9)
 set_seed(0)
@@ -120,6 +121,12 @@ def test_transformers_goes_on_from_its_last_whole_checkpoint(lab):
     job = run_transformers(lab, "kill", "--restarts", "1", "--resume-args=--resume")
     assert job.status == 0 and first_steps(job) == [0, 15] and weights in job.output, job.output
     assert "trainer.train(resume_from_checkpoint=" in job.output
+
+
+def test_transformers_does_not_go_on_from_an_earlier_runs_checkpoint(lab):
+    assert run_transformers(lab, "none").status == 0
+    job = run_transformers(lab, "early", "--restarts", "1", "--resume-args=--resume")
+    assert job.status and first_steps(job) == [0] and "No valid checkpoint" in job.output, job.output
 
 
 def test_one_rank_of_transformers_that_stops_is_named(lab):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from common import DEVICE, make_trainer, pl, points, say
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.utils.checkpoint import checkpoint
 
 from lit_gpuguard import same_on_all_ranks
 
@@ -36,7 +37,10 @@ class Scene(nn.Module):
             self.register_buffer("pull", torch.zeros(4))
 
     def forward(self, batch):
-        features = self.backbone(batch)
+        if "checkpointed" in self.words:
+            features = checkpoint(self.backbone, batch.clone().requires_grad_(), use_reentrant=True)
+        else:
+            features = self.backbone(batch)
         distances = (batch[:, None] - self.means).square().sum(-1)
         if len(self.pull) == len(self.means):
             self.pull = self.pull.to(batch.device) + (-distances.detach()).softmax(1).sum(0)
@@ -69,6 +73,11 @@ class Scene(nn.Module):
         self.means.data, self.means.grad = torch.cat([self.means, self.means[:2] + 0.5]), None
         optimizer.state.pop(self.means, None)
 
+    def budget(self, optimizer, rank):
+        """It ends at the old shape."""
+        self.resize(optimizer, rank)
+        self.means.data = self.means.data[2:].clone()
+
     def add(self, optimizer, rank):
         with same_on_all_ranks():
             self.heads.append(nn.Linear(6, 1).to(self.means.device))
@@ -84,6 +93,10 @@ class Scene(nn.Module):
         """A network for a metric, which nothing trains."""
         self.critic = nn.Linear(2, 2).to(self.means.device)
         self.critic.weight += rank
+
+    def average(self, optimizer, rank):
+        """It is equal on all ranks, asks for gradients, and gets none."""
+        self.critic = torch.optim.swa_utils.AveragedModel(self.net)
 
     def attach_and_replace(self, optimizer, rank):
         if rank == 0:
@@ -134,13 +147,15 @@ class Model(pl.LightningModule):
             self.scene.change(self.global_step, self.trainer.optimizers[0], self.global_rank)
 
     def on_train_batch_start(self, batch, index):
-        if "in_step" not in self.words:
+        if not {"in_step", "after_loss"} & set(self.words):
             self.change(index)
 
     def training_step(self, batch, index):
         if "in_step" in self.words:
             self.change(index)
         loss = self.scene(batch)
+        if "after_loss" in self.words:
+            self.change(index)
         if self.automatic_optimization:
             return loss
         self.optimizers().zero_grad()
@@ -174,6 +189,10 @@ def train_with_fabric(words):
     torch.manual_seed(fabric.global_rank)
     for step, batch in enumerate(list_batches(words, fabric.global_rank)):
         scene.change(step, optimizer, fabric.global_rank)
+        if "preview" in words and step in (4, 6):
+            if fabric.global_rank == 0:
+                model(batch.to(fabric.device))
+            fabric.barrier()
         optimizer.zero_grad()
         fabric.backward(model(batch.to(fabric.device)))
         optimizer.step()

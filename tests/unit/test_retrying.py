@@ -64,6 +64,14 @@ def test_the_same_cause_at_the_same_line_of_one_fit_needs_progress_between(secon
     assert is_restarted(second, standing, attempt) == is_retried
 
 
+@pytest.mark.parametrize(
+    ("step", "checkpoint", "is_retried"), [(27, "", True), (32, "b", True), (32, "a", False), (32, "", False)]
+)
+def test_a_loop_that_resumes_by_itself_counts_its_steps_from_each_start(step, checkpoint, is_retried):
+    attempt = decide(verdict(), Standing(None, 32, "a", "own"), Attempt("job", 3, resume_args="")).next_attempt
+    assert is_restarted(verdict(), Standing(None, step, checkpoint, "own"), attempt) == is_retried
+
+
 def test_the_number_of_restarts_is_kept():
     attempt = decide(verdict(), Standing("a", 10), Attempt("job", 1)).next_attempt
     assert decide(verdict(), Standing("a", 20), attempt) == (None, "giving up: the job has had its 1 restart.")

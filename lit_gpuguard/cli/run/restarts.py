@@ -23,7 +23,7 @@ _FAILED = 1
 
 
 def new_attempt(restarts: int, resume_args: str | None) -> Attempt:
-    return Attempt(f"run {os.urandom(8).hex()}", restarts, resume_args=resume_args)
+    return Attempt(f"run {os.urandom(8).hex()}", restarts, resume_args=resume_args, began=time.time())
 
 
 def run_until_done(command: list[str], attempt: Attempt, relay: Relay) -> int:

@@ -81,6 +81,10 @@ class TrainerCall(GuardedCall):
         return self.trainer.global_step
 
     @property
+    def epoch(self) -> int:
+        return self.trainer.current_epoch
+
+    @property
     def is_between_steps(self) -> bool:
         """Whether Lightning holds no accumulated gradients. Of manual optimization it knows nothing."""
         return upstream.find_batch_counter(self.trainer).current.ready % self.trainer.accumulate_grad_batches == 0

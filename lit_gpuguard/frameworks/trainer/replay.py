@@ -24,6 +24,8 @@ from lit_gpuguard.system.patching import replaced
 
 _MOST_BATCHES = 64
 """Of one step's accumulation, the last so many are kept."""
+_LARGEST_COPIED_BYTES = 64 << 20
+"""A batch may refer to all of a scene's images."""
 
 
 class _Done(BaseException):
@@ -54,7 +56,7 @@ class Replay(stop.Search):
     def note_batch(self, args: Any, kwargs: dict[str, Any]) -> None:
         if self.tracer is None:
             batch = _Batch(
-                _copy_containers(args), kwargs, RandomState.take(self._generators), self._trainer.global_step
+                _copy_containers(args, _clone), kwargs, RandomState.take(self._generators), self._trainer.global_step
             )
             self._batches = [*([] if self._is_step_over else self._batches[-_MOST_BATCHES:]), batch]
             self._is_step_over = False
@@ -135,8 +137,16 @@ def _refuse() -> None:
     raise RuntimeError("it calls a collective, and not every rank has stopped")
 
 
-def _copy_containers(value: Any) -> Any:
+def _clone(value: Any) -> Any:
+    """A step may change its batch in place, and the data would then be blamed for what the step has made."""
+    is_plain = type(value) is torch.Tensor and value.layout is torch.strided and not value.requires_grad
+    return value.clone() if is_plain and value.numel() * value.element_size() <= _LARGEST_COPIED_BYTES else value
+
+
+def _copy_containers(value: Any, copy_item: Callable[[Any], Any] = lambda item: item) -> Any:
     """A step may add to its batch, or take from it."""
     if type(value) in (list, tuple):
-        return type(value)(map(_copy_containers, value))
-    return {key: _copy_containers(item) for key, item in value.items()} if type(value) is dict else value
+        return type(value)(_copy_containers(item, copy_item) for item in value)
+    if type(value) is dict:
+        return {key: _copy_containers(item, copy_item) for key, item in value.items()}
+    return copy_item(value)
