@@ -4,22 +4,22 @@ A machine's speed drifts within a fraction of a second, so short blocks resolve 
 the stock hooks, a blocked reporter thread and a stopped sentinel. A planted cost shows that the method can see one.
 """
 
+import contextlib
 import json
 import os
 import random
 import signal
 import sys
 import time
-import types
 
-import lightning.pytorch as pl
 import torch
+from step_cost import stock_hooks
 from tiny import Tiny, fit
-from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from lit_gpuguard import SafeDDP
 from lit_gpuguard.frameworks.trainer.call import current
 from lit_gpuguard.rank.session import session
+from lit_gpuguard.system.patching import replaced
 
 PAIRS, PLANTED_S = int(sys.argv[1]), float(sys.argv[2]) / 1e6
 BLOCK, SWITCHING = 16, 4
@@ -44,21 +44,17 @@ class Switching(Tiny):
 
     def switch(self) -> None:
         self.is_guarded = not self.is_guarded
-        strategy, reporter, call = self.trainer.strategy, session.reporter, current.get()
-        loop = self.trainer.fit_loop.epoch_loop
+        reporter, call = session.reporter, current.get()
         if self.is_guarded:
-            del strategy.on_train_batch_start, loop.advance
-            _global_optimizer_post_hooks.update(self.optimizer_hooks)
+            self.off.close()
             for task in call.tasks:  # or their work would fall into the steps that are not timed
                 task.due += len(self.times) - self.off_since
             call.reschedule()
-            reporter.inspector._in_torch.release()
         else:
-            strategy.on_train_batch_start = types.MethodType(pl.strategies.DDPStrategy.on_train_batch_start, strategy)
-            loop.advance = types.MethodType(type(loop).advance.__wrapped__, loop)
-            self.optimizer_hooks, self.off_since = _global_optimizer_post_hooks.copy(), len(self.times)
-            _global_optimizer_post_hooks.clear()
-            reporter.inspector._in_torch.acquire()
+            self.off, self.off_since = contextlib.ExitStack(), len(self.times)
+            self.off.enter_context(stock_hooks(self.trainer))
+            self.off.enter_context(replaced(call.measurer, "glances", None))
+            self.off.enter_context(reporter.inspector._in_torch)
         if self.global_rank == 0:
             os.kill(reporter.sentinel_pid, signal.SIGCONT if self.is_guarded else signal.SIGSTOP)
 

@@ -75,6 +75,7 @@ assert all(reference() is None for reference in references)
     assert job.status == 0, job.output
 
 
+@pytest.mark.oldest
 def test_fabrics_ranks_know_their_numbers_before_the_rendezvous(lab):
     lab.assert_healthy(lab.run(PROGRAMS / "fabric_loop.py", "popen", "mark_progress"))
 

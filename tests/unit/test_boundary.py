@@ -11,6 +11,7 @@ from harness import ROOT
 from lit_gpuguard import BuildError
 from lit_gpuguard.frameworks.trainer.progress import Progress
 from lit_gpuguard.rank.inspector import Inspector
+from lit_gpuguard.rank.session import Session
 from lit_gpuguard.system import boundary, log
 from lit_gpuguard.system.patching import wrap
 
@@ -102,8 +103,10 @@ def test_an_error_while_the_guard_reads_its_own_stack_is_the_guards(monkeypatch,
 
 def test_steps_are_counted_where_lightning_has_moved_its_counters(capsys):
     steps, progress = [], Progress()
-    trainer = types.SimpleNamespace(global_step=7, current_epoch=0)
-    progress.attach(trainer, types.SimpleNamespace(record_step=lambda step, stage: steps.append(step)))
+    trainer = types.SimpleNamespace(global_step=7, current_epoch=0, is_global_zero=False, datamodule=None)
+    trainer.train_dataloader = None
+    heartbeat = types.SimpleNamespace(record_step=lambda step, stage: steps.append(step))
+    progress.attach(trainer, heartbeat, Session())
     progress.train_start()
     progress.train_batch(0)
     assert steps == [7] and not capsys.readouterr().err

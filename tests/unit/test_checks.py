@@ -83,6 +83,6 @@ def test_keys_are_compared_by_their_place_however_the_messages_interleave(seed):
 def test_digests_of_different_calls_or_points_are_never_compared():
     checks = Checks()
     for rank, call, point in ((0, 1, 4), (1, 2, 4), (1, 1, 8)):
-        digest = Digest(point, point, {"weight": f"{call} {point}"}, [])
+        digest = Digest(point, point, {"weight": f"{call} {point}"}, [], [], point, {}, True)
         assert not checks.add(Measurements(rank, 2, call, digests=[digest]))
-    assert checks.add(Measurements(1, 2, 1, digests=[Digest(4, 4, {"weight": "other"}, [])]))
+    assert checks.add(Measurements(1, 2, 1, digests=[Digest(4, 4, {"weight": "other"}, [], [], 4, {}, True)]))
