@@ -140,9 +140,10 @@ OCCASIONAL = """
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+due = [(0, 1, 2, 30), (0, 1, 2)][dist.get_rank()]
 for step in range(40):
     model(torch.ones(4)).sum().backward()
-    if (step < 3 or step == 30) and (step, dist.get_rank()) != (30, 1):
+    if step in due:
         dist.barrier()
 """
 

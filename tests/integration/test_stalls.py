@@ -84,6 +84,7 @@ def test_by_default_an_idle_rank_gets_a_notice_and_then_the_end(lab):
     assert {file.name for file in folder.iterdir()} == {
         "notice.txt",
         "report.json",
+        "run.json",
         "verdict.txt",
         *(f"rank{n}.txt" for n in range(3)),
     }

@@ -5,7 +5,7 @@ import sys
 
 import torch
 import torchmetrics
-from common import Base, Stream, loader, make_trainer
+from common import Base, Stream, make_trainer, points
 
 from lit_gpuguard import EvenSteps
 
@@ -48,7 +48,8 @@ class Model(Base):
 
     def loaders(self, stage):
         if options["sized"]:
-            return [loader(4 * lengths[self.global_rank]) for lengths in options[stage]]
+            shares = [points(4 * lengths[self.global_rank]) + self.global_rank for lengths in options[stage]]
+            return [torch.utils.data.DataLoader(share, batch_size=4) for share in shares]
         return [Stream(*lengths).loader() for lengths in options[stage]]
 
     def train_dataloader(self):
