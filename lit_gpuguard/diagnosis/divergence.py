@@ -27,6 +27,8 @@ class RankSubset:
     """Without this call, their history lines up with the others' again."""
     has_deviated: bool = False
     """They have left their own usual order of calls, and the others have not."""
+    is_shared: bool = False
+    """The others have made this call too, at other times."""
     line: Frame | None = None
     """The line that only they have run, where that is further out than the call's own."""
 
@@ -88,8 +90,9 @@ def explain_sides(sides: list[RankSubset], may_blame: bool = True) -> Verdict:
     location = suspect.line or stacks.user_frame(suspect.call.frames) if suspect.suspicion else None
     tied = others and (len(others[0].ranks), others[0].suspicion) == (len(norm.ranks), norm.suspicion)
     if others and len(others[0].ranks) == len(norm.ranks):
-        # A model's own collectives come from the same lines on all ranks. One may as well be missing as extra.
-        is_guess = _is_models_call(suspect.call) and not (suspect.call.rank_check or suspect.line)
+        # A call that all ranks make, such as a model's own, may as well be missing as extra.
+        is_of_all = _is_models_call(suspect.call) or (suspect.is_shared and not suspect.extra)
+        is_guess = is_of_all and not (suspect.call.rank_check or suspect.line)
         tied = (tied or is_guess) and not others[0].has_deviated
     kinds = {(side.call.group, side.call.op, stacks.is_of_gradients(side.call)) for side in sides}
     is_one_place = len({side.call.frames[:4] for side in sides}) == 1
@@ -157,10 +160,10 @@ def _trace_back(one: RankSubset, other: RankSubset, ranks: dict[int, Rank]) -> N
         seq, is_ours = shift
         one.call, other.call = ours[seq], theirs[seq]
         (one if is_ours else other).extra = True
-    for side, peer in ((one, habits[1]), (other, habits[0])):
-        line = find_own_line(side.call, peer)
+    for side, own, peer in ((one, *habits), (other, *habits[::-1])):
+        side.is_shared = peer.has_made(own.sites.get(side.call.seq), side.call.seq)
         if side.has_deviated or side.call.rank_check:
-            side.line = line
+            side.line = find_own_line(side.call, peer)
 
 
 def _find_shift(ours: dict[int, Collective], theirs: dict[int, Collective]) -> tuple[int, bool] | None:
