@@ -54,15 +54,16 @@ def dump_stacks(table: ProcessTable, processes: list[TrackedProcess]) -> None:
 def park_gil_holder(table: ProcessTable, rank: TrackedProcess) -> None:
     """Stop the thread that keeps the GIL, and take the GIL from it, so that the guard's own thread can run.
 
-    Both signals wait while the process is stopped. The higher one's handler runs first, and then the other's.
+    The signals wait while the process is stopped, and the higher one's handler runs first. A container's first process
+    cannot be stopped. There the last signal ends the first parking, and the second one takes over.
     """
     rank.identity.send(signal.SIGSTOP)
     table.wait_until(lambda: _is_stopped(rank), _ANSWER_WITHIN_S)
     thread = stack_readers.find_gil_holder(rank.pid)
     if thread is not None and procfs.catches(rank.pid, RELEASE_GIL_SIGNAL):
         rank.frozen_at = rank.progress
-        _send_to_thread(rank, thread, PARK_SIGNAL)
-        _send_to_thread(rank, thread, RELEASE_GIL_SIGNAL)
+        for signum in (PARK_SIGNAL, PARK_SIGNAL, RELEASE_GIL_SIGNAL):
+            _send_to_thread(rank, thread, signum)
     rank.identity.send(signal.SIGCONT)
 
 
