@@ -96,7 +96,8 @@ def explain_sides(sides: list[RankSubset], may_blame: bool = True) -> Verdict:
         tied = (tied or is_guess) and not others[0].has_deviated
     kinds = {(side.call.group, side.call.op, stacks.is_of_gradients(side.call)) for side in sides}
     is_one_place = len({side.call.frames[:4] for side in sides}) == 1
-    same_operation = len(kinds) == 1 and not suspect.extra and is_one_place
+    are_branches = all(side.call.rank_check for side in sides)  # as in `if rank == 0: ... else: ...`
+    same_operation = len(kinds) == 1 and not suspect.extra and (is_one_place or are_branches)
     advice = advise_on_call(suspect.call, same_operation, is_to_blame=may_blame and not tied)
     if tied or not may_blame:
         summary = "The ranks wait in different calls, and nothing shows which side is wrong."

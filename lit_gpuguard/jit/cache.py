@@ -15,7 +15,7 @@ from lit_gpuguard.system import log, packages
 from lit_gpuguard.system.files import read
 
 STALE_LOCK, HALF_FINISHED, UNJUDGED_LOCK = "stale lock", "half-finished build", "lock that cannot be judged from here"
-_NINJAS_OWN = ("build.ninja", ".ninja_log", ".ninja_deps", "lock")
+_NINJAS_OWN = ("build.ninja", ".ninja_log", ".ninja_deps", ".ninja_lock", "lock")
 
 
 class Remains(NamedTuple):

@@ -27,6 +27,7 @@ def test_status_has_each_runs_name_step_and_speed(lab):
 def test_incidents_say_what_became_of_each_run(lab):
     run = [*GPUGUARD, "run", "--restarts", "1", "--on-incident", "cat > alert.json", "--name"]
     assert start(lab, [*run, "<b>lucky</b>", "--", sys.executable], faults=KILL).wait().status == 0
+    (lab.folder / "fault0-1").unlink()  # a planted fault comes once in each folder
     start(lab, [*run, "buggy", "--", sys.executable], faults=[["throw", "step", 1, 12]]).wait()
     lab.run(MISTAKES, "PlainBackward")
     lab.assert_nothing_left()

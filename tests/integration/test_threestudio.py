@@ -130,7 +130,7 @@ def test_the_renderers_plugins_are_built_before_the_system(studio, entries, buil
 def test_leftovers_of_an_earlier_run_are_named(studio):
     mark = {"_GPUGUARD_JOB": "gpuguard.job-0123.1.999999999999"}
     orphan = studio.start("sleep", "999", env=mark)
-    assert f"{orphan.pid} (sleep)" in launch(studio, 1).wait().output and orphan.status is None
+    assert f"{orphan.pid} (sleep 999)" in launch(studio, 1).wait().output and orphan.status is None
 
 
 needs_the_rig = pytest.mark.skipif(

@@ -11,7 +11,7 @@ from lit_gpuguard.cli.doctor import history
 from lit_gpuguard.cli.doctor.finding import Finding, Level
 from lit_gpuguard.errors import LaunchError
 from lit_gpuguard.gpu import auto, nvml, pci, presets, probe, visibility
-from lit_gpuguard.gpu.nvml import Gpu, Link
+from lit_gpuguard.gpu.nvml import Gpu, Link, User
 from lit_gpuguard.system import procfs
 from lit_gpuguard.system.packages import torch_cuda
 
@@ -106,15 +106,15 @@ def _speed(result: probe.Result) -> str:
 
 def _describe(gpu: Gpu) -> Finding:
     memory = f"{gpu.memory_used_mib} of {gpu.memory_total_mib} MiB used" if gpu.memory_total_mib else "memory unknown"
-    users = (
-        "users unknown"
-        if gpu.users is None
-        else ", ".join(procfs.describe(user.pid) for user in gpu.users[:4]) or "free"
-    )
+    users = "users unknown" if gpu.users is None else ", ".join(map(_describe_user, gpu.users[:4])) or "free"
     if gpu.has_hidden_user:
         users = "in use by a process that cannot be seen from here"
     text = f"{gpu.name or 'unknown model'}, {memory}, {users}" + (", drives a display" if gpu.drives_display else "")
     return Finding(Level.OK if users == "free" else Level.NOTE, f"GPU {gpu.index}", text)
+
+
+def _describe_user(user: User) -> str:
+    return procfs.describe(user.pid) + (f" ({user.memory_mib} MiB)" if user.memory_mib else "")
 
 
 def _matrix(size: int, links: dict[tuple[int, int], Link]) -> str:
