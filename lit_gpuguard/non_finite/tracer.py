@@ -1,8 +1,8 @@
 """Following a NaN back to the operation that made it.
 
-Each operation's result is summed, with no wait for the GPU: the sum is finite if the result is. The way back starts at
-the loss, or at a parameter's gradient, and takes only inputs that are not finite. So a mask of infinities, or a branch
-that ``where`` drops, is never on it.
+Each operation's largest value is kept, with no wait for the GPU. The way back starts at the loss, or at a parameter's
+gradient, and takes only inputs that are not finite. So a mask of infinities, or a branch that ``where`` drops, is never
+on it.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class OutOfTime(BaseException):
 class Value:
     """A tensor, or a gradient on its way between two nodes."""
 
-    total: Any
+    largest: Any
     operation: str = ""
     """Empty if the tracer has not seen it being made."""
     lines: list[str] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Value:
     @property
     def _number(self) -> float:
         with log.ignoring(RuntimeError):  # as for a tensor that `vmap` has made
-            return float(self.total)
+            return float(self.largest)
         return 0.0
 
 
@@ -165,7 +165,7 @@ class Tracer(TorchFunctionMode):
 
     def _keep(self, tensor: Any, operation: str, at: list[str], inputs: list[Value]) -> Value:
         version = upstream.TENSOR_VERSION.of(tensor)
-        value = Value(_add_up(tensor), operation, at, inputs, tensor=weakref.ref(tensor), version=version)
+        value = Value(_find_largest(tensor), operation, at, inputs, tensor=weakref.ref(tensor), version=version)
         self._values[id(tensor)] = value
         return value
 
@@ -183,7 +183,7 @@ class Tracer(TorchFunctionMode):
     def note_gradient(self, gradient: Any, operation: str, at: list[str], inputs: list[Value], is_last: bool) -> Value:
         made_inside = self._look_up(gradient)  # by the Python code of a custom function's `backward`
         inputs = [*inputs, made_inside] if made_inside and made_inside.operation else inputs
-        value = Value(_add_up(gradient), operation, at, inputs, is_gradient=True)
+        value = Value(_find_largest(gradient), operation, at, inputs, is_gradient=True)
         if is_last:
             self._gradients.append(value)
         return value
@@ -244,9 +244,9 @@ def _name_node(node: Any) -> str:
     return name if is_custom else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
-def _add_up(tensor: Any) -> Any:
-    """Half precision would overflow."""
-    return tensor.detach().sum(dtype=torch.float64 if tensor.dtype is torch.float64 else torch.float32)
+def _find_largest(tensor: Any) -> Any:
+    """A sum could overflow, and would turn infinities of both signs into a NaN."""
+    return tensor.detach().abs().amax() if tensor.numel() else 0.0
 
 
 def _is_traced(value: Any) -> bool:

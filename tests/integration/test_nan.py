@@ -112,7 +112,7 @@ def run_script(lab, line, options="", **arguments):
 
 
 def test_the_data_is_not_blamed_for_what_the_step_does_to_it_in_place(lab):
-    job = run_script(lab, "rays = batch[:1]; rays /= 1 - is_faulty; loss = loss + self.loss(rays.clone())")
+    job = run_script(lab, "rays = batch[:1]; rays /= 1 - is_faulty; loss = self.loss(batch)")
     assert "made an infinity with `div`" in job.output, job.output
 
 

@@ -45,8 +45,8 @@ def test_a_stall_with_a_timeout(lab):
 
 @pytest.mark.recorder
 def test_a_deadlock_with_none(lab):
-    report = lab.assert_verdict(splat(lab, "fork", "barrier"), "collective_mismatch", [], None)
-    assert "One of these calls is extra or missing" in report["verdict"]["advice"][0]
+    report = lab.assert_verdict(splat(lab, "fork", "barrier"), "collective_mismatch", [1], "barrier")
+    assert "rank check `if rank == 1 and step == 3" in report["verdict"]["advice"][0]
 
 
 def test_a_rank_that_fails_before_it_joins(lab):
