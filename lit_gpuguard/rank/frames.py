@@ -141,7 +141,8 @@ def _name_and_message(error: BaseException) -> tuple[str, str]:
         return "SystemExit", str(status)
     message = "<the message could not be printed>"
     with log.ignoring(Exception):
-        message = secrets.redact(str(error)[:_LONGEST_READ])  # here, where the rank's own variables are known
+        message = str(error)
+    message = secrets.redact(message[:_LONGEST_READ])  # here, where the rank's own variables are known
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[: _LONGEST_MESSAGE // 2]}\n...\n{message[-_LONGEST_MESSAGE // 2 :]}"
     return name, message

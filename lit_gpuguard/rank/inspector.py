@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import re
 import sys
 import threading
@@ -18,7 +17,7 @@ from lit_gpuguard.rank import call_wrappers, collectives, cuda, flight_recorder,
 from lit_gpuguard.rank import ddp as wrappers
 from lit_gpuguard.rank.side_calls import SideCalls
 from lit_gpuguard.rank.training import NO_TRAINING, Training
-from lit_gpuguard.system import log
+from lit_gpuguard.system import log, secrets
 from lit_gpuguard.system.terminal import say_once
 
 _FIRST_CALLS = 64
@@ -121,7 +120,7 @@ class Inspector:
             if apart := tuple(name for wrapper in wrappers.list_all() for name in wrapper.changed_apart):
                 history.record = (history.record or TrainingRecord())._replace(changed_apart=apart)
         if full:
-            variables = dict(os.environ).items()
+            variables = secrets.copy_environment().items()
             history.environment = {name: value for name, value in variables if _SHOWN_VARIABLES.fullmatch(name)}
         return history
 

@@ -110,10 +110,15 @@ def hide_from_ps(values: Iterable[str]) -> None:
         ctypes.memmove(address, hidden, len(hidden))
 
 
+def copy_environment() -> dict[str, str]:
+    """``os.environ.copy()`` fails if another thread removes a variable meanwhile."""
+    return {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
+
+
 def _list_known_values() -> list[str]:
     variables = [
         value
-        for name, value in os.environ.copy().items()
+        for name, value in copy_environment().items()
         if _SECRET_VARIABLE.search(name) and not (name.upper().endswith("KEY") and _NAME_OF_A_VALUE.fullmatch(value))
     ]
     values = _known_values.union(word for value in variables for word in value.split() if word[0] not in "/~")

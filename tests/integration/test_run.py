@@ -196,7 +196,7 @@ def own_jobs(lab):
 
 
 def test_status_points_out_the_slow_rank_and_harms_nothing(lab, stock_weights):
-    job = lab.train(faults=[["wait_for_file", "step", 2, 3]]).wait_for_output("planted")
+    job = lab.train(faults=[["wait_for_file", "step", 2, 3]], trainer={"max_steps": 99}).wait_for_output("planted")
     wait_for(lambda: [rank["state"] for rank in own_jobs(lab)[0]["ranks"]] == ["waiting", "waiting", "idle"])
     listed = json.loads(lab.run(*GPUGUARD, "status", "--json").output)["jobs"]
     (ours,) = [entry for entry in listed if entry["folder"] == str(lab.folder)]
@@ -204,7 +204,7 @@ def test_status_points_out_the_slow_rank_and_harms_nothing(lab, stock_weights):
     shown, unfolded = (
         lab.run(*GPUGUARD, "status", job.pid, "--stacks", *more).output for more in ([], ["--all-frames"])
     )
-    assert shown.startswith("run ") and shown.count(" 3 of ") == 3 and shown.count(f", in {lab.folder}:") == 1, shown
+    assert shown.startswith("run ") and shown.count(" 3 of 99 ") == 3 and shown.count(f", in {lab.folder}:") == 1, shown
     assert "fit_loop.py" in unfolded and "fit_loop.py" not in shown
     assert lab.run(*GPUGUARD, "status", "nonesuch").status == 2
     assert "Rank 2 keeps the others waiting" in shown and f"faults.py:{line_of('wait_for_file')}" in shown

@@ -444,6 +444,12 @@ def test_a_form_of_traceback(log, ranks):
     assert verdict.location == (*OWN_LINE, "go()") and verdict.summary.endswith("KeyError: 3")
 
 
+def test_a_victims_exit_inside_a_chain_of_errors_is_no_cause():
+    exits = PLAIN.replace("KeyError: 3", "SystemExit: 1")
+    log = f"Process ForkProcess-1:\n{exits}\n\n-- Process 2 terminated with the following error:\n{PLAIN}"
+    assert_reads_as(started(3) + log, "rank_exception", [2])
+
+
 def test_a_paste_that_has_lost_its_line_ends():
     log = torchrun_ends(1, -9) + traceback("ChildFailedError:", frames=IN_TORCHRUN)
     verdict = read(log.replace("\n", " ")).verdict

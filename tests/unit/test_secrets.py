@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import random
 import string
 
@@ -160,3 +161,11 @@ def test_a_log_lets_no_secret_out(tmp_path, capsys):
         assert main(["explain", str(tmp_path / "job.log"), *options]) == 0
     shown = capsys.readouterr().out + (tmp_path / "page.html").read_text()
     assert secret not in shown and "example.invalid" in shown
+
+
+def test_a_variable_may_go_while_a_text_is_redacted(monkeypatch):
+    monkeypatch.setenv("PASSING", "1")
+    names = list(os.environ)
+    monkeypatch.delenv("PASSING")
+    monkeypatch.setattr(type(os.environ), "__iter__", lambda _: iter(names))
+    assert redact("the mesh has no faces") == "the mesh has no faces"

@@ -33,7 +33,7 @@ from lit_gpuguard.postmortem.logs.progress import BUILD, RENDEZVOUS
 
 _CAN_BE_CAUSE = (Kind.UNCAUGHT, Kind.PRINTED, Kind.BACKGROUND, Kind.MESSAGE)
 """The strongest evidence first."""
-_REQUESTS_TO_STOP = ("KeyboardInterrupt", "SIGTERMException")
+_REQUESTS_TO_STOP = ("KeyboardInterrupt", "SIGTERMException", "SystemExit")
 _LONGEST_MESSAGE = 300
 _GARBAGE = re.compile(
     r"allocate (more than 1EB|\d{3,}\.\d+ GiB|[\d.]+ [TPE]iB|\d{12,} bytes)|size calculation overflowed|negative dim"
