@@ -1,5 +1,6 @@
 """Jobs other than plain DDP get the same verdicts, and go on from their own checkpoints."""
 
+import importlib.util
 import re
 import sys
 
@@ -41,8 +42,10 @@ def test_a_mistake_is_named_and_its_fix_works(lab, kind, fault, ranks, culprit, 
 
 @needs_fsdp2
 @pytest.mark.gpu(count=2)
-@pytest.mark.parametrize("kind", ["fsdp", pytest.param("fsdp2", marks=pytest.mark.nccl_in_ci)])
+@pytest.mark.parametrize("kind", ["fsdp", pytest.param("fsdp2", marks=pytest.mark.nccl_in_ci), "zero2", "zero3"])
 def test_a_sharded_fit_goes_on_from_its_own_checkpoint(lab, kind):
+    if kind.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
     (loss,) = re.findall("last loss is .*", run(lab, SHARDED, kind, "none").output)
     lab.clear()
     job = run(lab, SHARDED, kind, "kill", options=["--restarts", "1"])

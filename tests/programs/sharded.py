@@ -1,4 +1,4 @@
-"""Sharded jobs with a fault in step 13: ``sharded.py fsdp|fsdp2|syncbn FAULT [RANKS]``. It needs GPUs."""
+"""Sharded jobs with a fault in step 13: ``sharded.py fsdp|fsdp2|zero2|zero3|syncbn FAULT [RANKS]``. It needs GPUs."""
 
 import os
 import signal
@@ -65,6 +65,8 @@ if KIND == "syncbn":
     options = {"strategy": "ddp_find_unused_parameters_true", "sync_batchnorm": True}
 elif KIND == "fsdp":
     options = {"strategy": strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Sequential})}
+elif KIND.startswith("zero"):
+    options = {"strategy": f"deepspeed_stage_{KIND[-1]}"}
 else:
     options = {"strategy": strategies.ModelParallelStrategy(RANKS, 1)}
 options |= QUIET | {"enable_checkpointing": True}
