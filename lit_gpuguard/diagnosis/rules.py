@@ -152,6 +152,19 @@ def _rendezvous(evidence: Evidence) -> Verdict | None:
     return stalls.explain_rendezvous([rank for rank in evidence.ranks if not rank.trainer_call], waiting)
 
 
+def _without_unrecorded_waits(roots: list[Rank], waits: WaitGraph) -> list[Rank]:
+    """Before torch 2.8 gloo records nothing, so a backward pass that waits may look like one that computes."""
+    unrecorded = [collective for collective in waits.blocked if collective.seq == UNNUMBERED]
+    if not unrecorded:
+        return roots
+    silent = sorted({number for collective in unrecorded for number in collective.unknown})
+    readable = [waits.ranks[number] for number in silent if number in waits.ranks and waits.ranks[number].stack]
+    for ranks in (roots, [rank for rank in readable if not waits.may_wait_unseen(rank.rank)]):
+        if outside := [rank for rank in ranks if not stacks.in_backward(rank.stack)]:
+            return outside
+    return roots
+
+
 def _stall(evidence: Evidence, waits: WaitGraph) -> Verdict:
     alive = evidence.living
     if overdue := [rank for rank in alive if rank.overdue]:
@@ -161,10 +174,7 @@ def _stall(evidence: Evidence, waits: WaitGraph) -> Verdict:
         return stalls.explain_stall(stopped, others_wait=bool(waits.held_by))
     if roots := waits.roots():
         if known := [waits.ranks[rank] for rank in roots if rank in waits.ranks]:
-            # Before torch 2.8 gloo records nothing, so a backward pass that waits may look like one that computes.
-            has_no_history = any(collective.seq == UNNUMBERED for collective in waits.blocked)
-            surely = [rank for rank in known if not (has_no_history and stacks.in_backward(rank.stack))]
-            return stalls.explain_stall(surely or known, others_wait=True)
+            return stalls.explain_stall(_without_unrecorded_waits(known, waits), others_wait=True)
         summary = f"The ranks wait in a collective, and the history of {name_ranks(roots)} is missing."
         return Verdict(Cause.UNKNOWN, [], summary, ["A rank that wrote no dump may have died first. Read its log."])
     if waits.in_flight:

@@ -209,6 +209,9 @@ def test_with_no_history_a_rank_in_backward_is_blamed_only_for_want_of_another()
     waiter = rank(2, at=backward, collectives=[Collective("0", 0, "backward", frames=(backward,))], idle_s=2.0)
     assert diagnose(job(rank(0, at=PLANTED), rank(1, at=backward), waiter, backend="gloo")).culprit_ranks == [0]
     assert diagnose(job(rank(0, at=backward), rank(1, at=backward), waiter, backend="gloo")).culprit_ranks == [0, 1]
+    holds_gil = rank(1, at=PLANTED)
+    holds_gil.issued = {}
+    assert diagnose(job(rank(0, at=backward), holds_gil, waiter, backend="gloo")).culprit_ranks == [1]
 
 
 def test_off_means_no_limit():

@@ -29,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--barrier-timeout", metavar="TIME", help="end when a rank waits this long for the others")
     parser.add_argument("--startup-timeout", metavar="TIME", help="end when the ranks take this long to join")
     parser.add_argument("--action", help="end (the default), or warn to end nothing")
-    parser.add_argument("--report-dir", metavar="DIR", help="where reports go (default: ./gpuguard)")
+    parser.add_argument("--report-dir", metavar="DIR", help="where reports go (default: gpuguard/ in the root folder)")
     parser.add_argument("--nccl", metavar="PRESET", help=", ".join(NCCL_CHOICES))
     switch = argparse.BooleanOptionalAction
-    parser.add_argument("--rescue", action=switch, help="write a checkpoint that is seconds old, however the job ends")
+    parser.add_argument("--rescue", action=switch, help="leave a recent checkpoint if the job fails")
     parser.add_argument("--restarts", metavar="N", type=int, help="after an incident, start again and resume")
     parser.add_argument(
         "--resume-args",
