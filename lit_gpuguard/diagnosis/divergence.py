@@ -95,7 +95,7 @@ def explain_sides(sides: list[RankSubset], may_blame: bool = True) -> Verdict:
         is_guess = is_of_all and not (suspect.call.rank_check or suspect.line)
         tied = (tied or is_guess) and not others[0].has_deviated
     kinds = {(side.call.group, side.call.op, stacks.is_of_gradients(side.call)) for side in sides}
-    is_one_place = len({side.call.frames[:4] for side in sides}) == 1
+    is_one_place = len({stacks.call_site(side.call.frames, depth=4) for side in sides}) == 1
     are_branches = all(side.call.rank_check for side in sides)  # as in `if rank == 0: ... else: ...`
     same_operation = len(kinds) == 1 and not suspect.extra and (is_one_place or are_branches)
     advice = advise_on_call(suspect.call, same_operation, is_to_blame=may_blame and not tied)
@@ -199,7 +199,7 @@ def _usual_calls(by_rank: dict[int, dict[int, Collective]]) -> dict[int, Collect
 
 def _site(call: Collective) -> object:
     # Outer frames are left out: the launching rank and the ranks that it starts reach the Trainer differently.
-    return call.op, call.size_bytes, stacks.user_frame(call.frames), call.frames[:6]
+    return call.op, call.size_bytes, stacks.user_frame(call.frames), stacks.call_site(call.frames)
 
 
 def _describe(side: RankSubset) -> str:

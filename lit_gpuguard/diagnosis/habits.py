@@ -21,7 +21,7 @@ class Habits:
         # Ranks may reach their loop by different ways, so the lines that enclose all of a rank's calls are left out.
         outer = set.intersection(*(set(own[1:]) for own in lines.values() if own)) if any(lines.values()) else set()
         self.sites: dict[int, Hashable] = {
-            seq: (call.op, call.frames[:6], tuple(line for line in lines[seq] if line not in outer))
+            seq: (call.op, stacks.call_site(call.frames), tuple(line for line in lines[seq] if line not in outer))
             for seq, call in calls.items()
         }
 

@@ -83,6 +83,12 @@ def library_frames(stack: Stack) -> Stack:
     return tuple(itertools.takewhile(lambda f: not is_user_file(f.file), stack[: _depth_of_trainer_call(stack)]))
 
 
+def call_site(stack: Stack, depth: int = 6) -> Stack:
+    """The innermost frames, by which calls are told apart. The guard's own differ with the work that it has due."""
+    foreign = (frame for frame in stack if "/lit_gpuguard/" not in frame.file or is_user_file(frame.file))
+    return tuple(itertools.islice(foreign, depth))
+
+
 def in_progress_bar(stack: Stack) -> bool:
     return any("/callbacks/progress/" in frame.file for frame in stack)
 

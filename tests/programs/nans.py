@@ -224,7 +224,7 @@ def train_with_fabric():
     def train(fabric):
         scene = Scene()
         model, optimizer = fabric.setup(scene, torch.optim.SGD(scene.parameters(), 0.01))
-        KEPT.append(optimizer)  # as a script's global would be, for the guard's last look
+        KEPT.extend([model, optimizer])  # as a script's globals would be, for the guard's last look
         try:
             for step, batch in enumerate(make_batches(fabric.global_rank)):
                 batch = fabric.to_device(batch)
