@@ -33,5 +33,6 @@ def shorten(name: str) -> str:
 
 
 def of_command(command: Sequence[str]) -> str:
-    words = [os.path.basename(command[0]), *command[1:]] if command else []
-    return secrets.redact(shlex.join(words[1:] if len(words) > 1 and words[0].startswith("python") else words))
+    has_interpreter = len(command) > 1 and os.path.basename(command[0]).startswith("python")
+    words = command[1:] if has_interpreter else command
+    return secrets.redact(shlex.join([*map(os.path.basename, words[:1]), *words[1:]]))

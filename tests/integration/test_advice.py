@@ -55,7 +55,8 @@ ANSWERS = {
     "SwallowedStop": Answer(UNEVEN, [1], "by a StopIteration", "Catch it on this line"),
     "ManualSkip": Answer(MISMATCH, [1], "skipped a backward pass", "* 0", applies=LIGHTNING >= (2, 5, 2)),
     "ListsDiffer": Answer(MISMATCH, [], "`scores.found` differs in length", 'dist_reduce_fx="cat"'),
-    "MonitorMissing": Answer(EXCEPTION, [1], "`auc`", "on every rank"),
+    # On Lightning 2.0 no collective holds rank 0 back, and it has left the fit with what it had logged.
+    "MonitorMissing": Answer(EXCEPTION, [1], "`auc`", "on every rank", applies=LIGHTNING >= (2, 1)),
     "WorkerError": Answer(EXCEPTION, [0], "IndexError", "Fix this exception"),
 }
 WARNINGS = {

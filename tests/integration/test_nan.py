@@ -5,8 +5,9 @@ import sys
 
 import pytest
 from conftest import on_each_device, stock_is_too_old
-from harness import GPUGUARD, PROGRAMS, line_of, wait_for
+from harness import GPUGUARD, PROGRAMS, TORCH, line_of, wait_for
 
+needs_scaler = pytest.mark.skipif(TORCH < (2, 3), reason="the virtual GPUs lack the scaler's kernels there")
 NANS = PROGRAMS / "nans.py"
 STOP = {"GPUGUARD_ON_NAN": "stop"}
 ORIGINS = {
@@ -67,6 +68,7 @@ def test_a_run_that_still_learns_is_left_alone(lab, name, on_nan):
 
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("on_nan", ["warn", "stop"])
+@needs_scaler
 def test_a_step_that_the_scaler_skips_is_healthy(lab, on_nan):
     lab.assert_healthy(lab.run(NANS, "equal_samples", "scaled", env={"GPUGUARD_ON_NAN": on_nan, "TEST_DEVICE": "cuda"}))
 
@@ -156,6 +158,7 @@ def test_the_search_is_given_up_in_time(lab):
 
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("on_nan", ["warn", "stop"])
+@needs_scaler
 def test_a_scaler_that_skips_every_step_is_noticed(lab, on_nan):
     line = "time.sleep(0.05); loss = loss / (index < 9 or self.global_rank == 0)"
     job = run_script(lab, line, "precision='16-mixed'", env={"GPUGUARD_ON_NAN": on_nan, "TEST_DEVICE": "cuda"})

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from conftest import on_each_device
-from harness import GPUGUARD, PROGRAMS
+from harness import GPUGUARD, LIGHTNING, PROGRAMS
 
 PACED = PROGRAMS / "paced.py"
 
@@ -12,7 +12,8 @@ PACED = PROGRAMS / "paced.py"
 @on_each_device
 @pytest.mark.parametrize("part", ["loader", "host code"])
 def test_a_slow_rank_is_named_with_where_its_time_goes(lab, device, part):
-    warning = lab.assert_warning(lab.run(PACED, part, 28, env={"TEST_DEVICE": device}), "slow rank")
+    reads = ["read"] * (LIGHTNING < (2, 5, 2))  # or no host would ever wait for its GPU
+    warning = lab.assert_warning(lab.run(PACED, part, 28, *reads, env={"TEST_DEVICE": device}), "slow rank")
     assert "Rank 1 is" in warning and f"The time goes into rank 1's {part}." in warning, warning
 
 

@@ -47,6 +47,7 @@ class Model(Base):
         if NAME == "densifies":
             self.means = torch.nn.Parameter(self.means.new_zeros(len(self.means) + MIB // 128, 64))
             self.trainer.optimizers[0].param_groups[0]["params"][0] = self.means
+            self.trainer.optimizers[0].state.clear()
 
     def validation_step(self, batch, index):
         self.take(300 * (NAME == "validation"))
