@@ -100,7 +100,7 @@ def _prepare_for_backward(prepare: Callable[..., None], reducer: Any, /, *args: 
     if wrapper is not None and ddp is not None and ddp.reducer is reducer:
         wrapper.reductions += 1
         if wrapper.prepare_reduction is not None:
-            return wrapper.prepare_reduction(prepare, args)
+            return wrapper.prepare_reduction(ddp, prepare, args)
     prepare(reducer, *args)
 
 

@@ -56,13 +56,12 @@ class _Layout:
         self._lengths = list(map(len, map(_read_submodules, self._lists)))
 
     def is_current(self) -> bool:
+        if self._frozen and any(map(_requires_grad, self._frozen)):
+            return False
+        if self._lists and list(map(len, map(_read_submodules, self._lists))) != self._lengths:
+            return False
         parts = list(itertools.chain.from_iterable(self._views))
-        return (
-            len(parts) == len(self._parts)
-            and all(map(operator.is_, parts, self._parts))
-            and not any(map(_requires_grad, self._frozen))
-            and list(map(len, map(_read_submodules, self._lists))) == self._lengths
-        )
+        return len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
 
 
 class Follower:
@@ -95,14 +94,14 @@ class Follower:
     def _has_changed(self) -> bool:
         return bool(self._wrapper.resized) or not self._layout.is_current()
 
-    def prepare(self, prepare: Callable[..., None], args: tuple[Any, ...]) -> None:
+    def prepare(self, ddp: Any, prepare: Callable[..., None], args: tuple[Any, ...]) -> None:
         _prepared[self._reference] = self._put_off = None
         if self._unused or self._has_changed:
-            if not self._ddp.static_graph:
+            if not ddp.static_graph:
                 self._put_off = (prepare, args)
                 return
             _uncompiled(self._follow_change)(None)  # its first pass needs a node that DDP is about to add to the graph
-        prepare(self._ddp.reducer, *args)
+        prepare(ddp.reducer, *args)
 
     def begin_backward(self, roots: Any) -> bool:
         """Return false for another model's pass, which may come between this one's forward and backward passes."""
