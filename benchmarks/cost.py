@@ -39,9 +39,10 @@ def paired_fits() -> None:
 
 
 def paired_blocks() -> None:
-    for ranks, pairs, planted_us in ((1, 1500, 30), (1, 8000, 0), (2, 5000, 0)):
-        found = run_ranks(ranks, "paired_blocks.py", pairs, planted_us)
-        case = f"{ranks} on as many cores, {planted_us} µs planted"
+    cases = [("Tiny", 1, 1500, 30), ("Tiny", 1, 3000, 0), ("Tiny", 2, 1500, 0), ("Sdf", 2, 600, 0)]
+    for model, ranks, pairs, planted_us in cases:
+        found = run_ranks(ranks, "paired_blocks.py", model, pairs, planted_us)
+        case = f"{model}, {ranks} on as many cores, {planted_us} µs planted"
         print(f"Step time in paired blocks, {case}: {step_ratio(found['step_s'])}", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""One long fit, in which the guard is on and off in turn for a few steps. Usage: PAIRS PLANTED_MICROSECONDS
+"""One long fit, in which the guard is on and off in turn for a few steps. Usage: MODEL PAIRS PLANTED_MICROSECONDS
 
 A machine's speed drifts within a fraction of a second, so short blocks resolve what whole fits cannot. Off means
 the stock hooks, a blocked reporter thread and a stopped sentinel. A planted cost shows that the method can see one.
@@ -6,22 +6,23 @@ the stock hooks, a blocked reporter thread and a stopped sentinel. A planted cos
 
 import contextlib
 import json
+import math
 import os
 import random
 import signal
 import sys
 import time
 
+import tiny
 import torch
 from step_cost import stock_hooks
-from tiny import Tiny, fit
 
 from lit_gpuguard import SafeDDP
 from lit_gpuguard.frameworks.trainer.call import current
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.system.patching import replaced
 
-PAIRS, PLANTED_S = int(sys.argv[1]), float(sys.argv[2]) / 1e6
+MODEL, PAIRS, PLANTED_S = getattr(tiny, sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]) / 1e6
 BLOCK, SWITCHING = 16, 4
 """The steps of a block, and how many of them go to the switch and are not timed."""
 WARM_UP = 50
@@ -30,7 +31,7 @@ rng = random.Random(0)
 IS_GUARDED = [True] * WARM_UP + [on for _ in range(PAIRS) for on in rng.sample([False, True], 2)] + [True]
 
 
-class Switching(Tiny):
+class Switching(MODEL):
     is_guarded = True
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
@@ -53,7 +54,7 @@ class Switching(Tiny):
         else:
             self.off, self.off_since = contextlib.ExitStack(), len(self.times)
             self.off.enter_context(stock_hooks(self.trainer))
-            self.off.enter_context(replaced(call.measurer, "glances", None))
+            self.off.enter_context(replaced(reporter, "_glance_at", math.inf))
             self.off.enter_context(reporter.inspector._in_torch)
         if self.global_rank == 0:
             os.kill(reporter.sentinel_pid, signal.SIGCONT if self.is_guarded else signal.SIGSTOP)
@@ -62,7 +63,8 @@ class Switching(Tiny):
 if __name__ == "__main__":
     # No core is spare, so the sentinel's time comes out of the ranks'.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(os.environ["WORLD_SIZE"])])
-    fit(model := Switching(), SafeDDP(), BLOCK * len(IS_GUARDED))
+    torch.set_num_threads(1)
+    tiny.fit(model := Switching(), SafeDDP(), BLOCK * len(IS_GUARDED))
     blocks = {False: [], True: []}
     for index in range(WARM_UP, WARM_UP + 2 * PAIRS):
         times = model.times[BLOCK * index + SWITCHING : BLOCK * (index + 1)]

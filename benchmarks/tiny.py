@@ -1,4 +1,4 @@
-"""A model so small that its step is nearly all overhead, and a Trainer for it on the ranks that torchrun started."""
+"""A model whose step is nearly all overhead, a small real one, and a Trainer on the ranks that torchrun started."""
 
 import logging
 import os
@@ -26,6 +26,25 @@ class Tiny(pl.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.0)
+
+
+class Sdf(Tiny):
+    """A small signed distance field, with the eikonal loss on its normals."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        hidden = [part for _ in range(3) for part in (torch.nn.Linear(64, 64), torch.nn.Softplus())]
+        self.layer = torch.nn.Sequential(torch.nn.Linear(3, 64), *hidden, torch.nn.Linear(64, 1))
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        self.times.append(time.perf_counter())
+        points = torch.rand(2048, 3, requires_grad=True)
+        distances = self.layer(points).squeeze(1)
+        (normals,) = torch.autograd.grad(distances.sum(), points, create_graph=True)
+        return (distances - points.norm(dim=1)).square().mean() + (normals.norm(dim=1) - 1).square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=1e-4)
 
 
 def fit(model: Tiny, strategy: Any, steps: int, **options: Any) -> None:
