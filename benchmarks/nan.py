@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import time
 from typing import Any, Callable
 
 import lightning.pytorch as pl
