@@ -11,7 +11,7 @@ EACH_STEP = {"frameworks.trainer.recovery.copies._SHARE_OF_TIME": 1e9}
 
 
 def start(lab, launcher=(), device="cpu", constants=EACH_STEP, env=None, **options):
-    env = {"TEST_DEVICE": device} | (env or {})
+    env = {"TEST_DEVICE": device, "TEST_COPIES_WAIT": "1" if constants is EACH_STEP else ""} | (env or {})
     return lab.start(*launcher, RESUMABLE, json.dumps(options), env=env, constants=constants)
 
 

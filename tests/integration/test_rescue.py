@@ -164,7 +164,8 @@ def test_the_verdict_and_the_alert_do_not_wait_for_the_disk(lab):
     slow_disk = "import os, time\ndef fsync(fd):\n    while not os.path.exists(GO): time.sleep(0.02)\nos.fsync = fsync"
     startup = lab.script(f"GO = {str(lab.folder / 'go')!r}\n{slow_disk}")
     settings = RESCUE | {"on_incident": "touch alerted"}
-    job = start(lab, env={"TEST_STARTUP_FILE": str(startup)}, settings=settings, faults=[["kill", "step", 1, 11]])
+    env = {"TEST_STARTUP_FILE": str(startup), "TEST_COPIES_WAIT": ""}
+    job = start(lab, env=env, settings=settings, faults=[["kill", "step", 1, 11]])
     job.wait_for_output("Rescued: ")
     wait_for((lab.folder / "alerted").exists)
     assert job.status is None and not list(lab.folder.rglob("rescue.ckpt"))

@@ -20,6 +20,19 @@ def apply_constants():
             setattr(imported, name, value)
 
         after_import(f"lit_gpuguard.{module}", assign)
+    if os.environ.get("TEST_COPIES_WAIT"):
+        make_copies_wait_for_disk()
+
+
+def make_copies_wait_for_disk():
+    """A copy is skipped while its slot goes to disk, so the step of a rescue would depend on the disk's speed."""
+    from lit_gpuguard.system.patching import after_import
+
+    def patch(slots):
+        reserve = slots.Slot.reserve
+        slots.Slot.reserve = lambda slot, wait: reserve(slot, wait=True)
+
+    after_import("lit_gpuguard.recovery.slots", patch)
 
 
 def note_sentinel():
