@@ -12,7 +12,7 @@ from tiny import Sdf, fit
 from lit_gpuguard import SafeDDP
 from lit_gpuguard.rank.session import session
 
-ROUNDS, STEPS, WARM_UP = 15, 100, 20
+ROUNDS, STEPS, WARM_UP = 10, 80, 20
 WAYS: dict[str, Callable[[], dict[str, Any]]] = {
     "stock": lambda: {"strategy": pl.strategies.DDPStrategy()},
     "stock again, as a control": lambda: {"strategy": pl.strategies.DDPStrategy()},
@@ -24,12 +24,13 @@ WAYS: dict[str, Callable[[], dict[str, Any]]] = {
 
 def time_step(way: str) -> float:
     session.unregister()
+    os.environ["WORLD_SIZE"] = "1"  # Lightning removes it after each fit
     fit(model := Sdf(), steps=STEPS, **WAYS[way]())
     return (model.times[-1] - model.times[WARM_UP]) / (STEPS - WARM_UP - 1)
 
 
 if __name__ == "__main__":
-    os.environ["WORLD_SIZE"] = "1"
+    os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning raises the number, and each fit's sentinel starts on a busy core
     torch.set_num_threads(1)
     rounds = [{way: time_step(way) for way in WAYS} for _ in range(ROUNDS)]
     print(f"Stock's step: {1e3 * statistics.median(times['stock'] for times in rounds):.2f} ms")
