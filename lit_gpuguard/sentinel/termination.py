@@ -105,7 +105,9 @@ def _started_by_ranks(table: ProcessTable) -> set[Identity]:
     start_times = [identity.started for identity in (Identity.of(os.getpid()), *(rank.identity for rank in ranks))]
     began = min(started for started in start_times if started >= 0)
     for process, tag in ownership.tagged_processes().items():
-        if tag.job_id.key == table.key and process.started >= began and not table.has_made_way:
+        # The tag is for orphans. Any other process may be a rank of the next launch that has yet to register.
+        is_orphan = tag.job_id.main.pid not in (process.pid, *procfs.ancestors(process.pid))
+        if is_orphan and tag.job_id.key == table.key and process.started >= began and not table.has_made_way:
             found.add(process)
     spared = {os.getpid(), *(rank.pid for rank in ranks), *(p.pid for p in table.connected if p.state.notebook)}
     return {process for process in found if process.alive and process.pid not in spared}

@@ -59,6 +59,29 @@ for diverges in (True, False):
     assert job.status == 0 and "trial done" in job.output and "trial failed" in job.output, job.output
 
 
+def test_ending_a_job_finds_its_orphan_but_not_the_next_launchs_unregistered_rank(lab):
+    source = """
+import os, socket, subprocess, time
+from lit_gpuguard.link.ownership import JobId
+from lit_gpuguard.sentinel import termination
+from lit_gpuguard.sentinel.processes import ProcessTable
+from lit_gpuguard.system.awake_clock import AwakeClock
+from lit_gpuguard.system.procfs import Identity, short_command
+job = JobId(f"job-{os.urandom(8).hex()}", Identity.of(os.getpid()))
+with job.tagging_programs():
+    next_rank = subprocess.Popen(["sleep", "60"])
+    orphan = int(subprocess.check_output("sleep 60 >/dev/null & echo $!", shell=True))
+while short_command(orphan) != "sleep":
+    time.sleep(0.01)
+found = termination._started_by_ranks(ProcessTable(job.key, socket.socket(), AwakeClock()))
+next_rank.kill()
+os.kill(orphan, 9)
+assert {process.pid for process in found} == {orphan}, (found, orphan, next_rank.pid)
+"""
+    job = lab.run(lab.script(source))
+    assert job.status == 0, job.output
+
+
 @pytest.mark.oldest
 def test_looking_through_all_objects_keeps_none_of_them_alive(lab):
     code = """
