@@ -103,7 +103,7 @@ def _has_lost_parents_pipe(pid: int) -> bool:
     """``multiprocessing`` gives each fork a pipe whose other end its parent holds, as do its later siblings.
 
     A program that forks itself into the background has no such pipe, but may keep its own two ends of a finished
-    child's. Those were made one after the other, the one for reading first.
+    child's. Those are of two pipes that were made one after the other, the one for reading first.
     """
 
     def list_pipes(process: int, mode: int) -> set[int]:
@@ -112,7 +112,8 @@ def _has_lost_parents_pipe(pid: int) -> bool:
 
     standard_input = procfs.link(f"/proc/{pid}/fd/0")
     reading = {inode for inode in list_pipes(pid, os.O_RDONLY) if f"pipe:[{inode}]" != standard_input}
-    reading -= {inode - 1 for inode in list_pipes(pid, os.O_WRONLY)}
+    only_writing = list_pipes(pid, os.O_WRONLY) - reading  # libuv makes a pipe of its own just after each fork
+    reading -= {inode - 1 for inode in only_writing}
     for other in procfs.own_processes():
         stat = procfs.stat(other)
         if stat and (other == pid or not (stat.flags & _FORKED_WITHOUT_EXEC and _is_adopted(other, stat))):

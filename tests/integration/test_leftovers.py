@@ -22,6 +22,9 @@ if __name__ == "__main__":
         def on_fit_start(self):
             print(f"rank {self.global_rank} is {os.getpid()}\\n", end="", flush=True)
             if self.global_rank == 0:
+                if sys.argv[1] == "fork":  # on one core, a pipe that the fork makes is numbered next to its parent's
+                    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+                    os.register_at_fork(after_in_child=os.pipe)
                 (encoder := multiprocessing.get_context(sys.argv[1]).Process(target=encode)).start()
                 encoder.join()
             elif "second" not in sys.argv:

@@ -52,15 +52,31 @@ def test_a_blocked_loader_worker_gives_the_workers_line(lab):
     assert "Ended 3 ranks and 3 workers" in job.output
 
 
+ONE_RANK_STAYS_AWAY = """
+import os, pathlib, threading, time
+if os.environ.get("LOCAL_RANK") == "1":
+    threading.Event().wait()  # <away>
+import train
+trainer = train.make_trainer()
+set_up = trainer.strategy.setup_environment
+def set_up_together():  # or the verdict would depend on how long each rank's imports take
+    pathlib.Path(f"imported{os.getpid()}").touch()
+    while len(list(pathlib.Path().glob("imported*"))) < 2:
+        time.sleep(0.02)
+    set_up()
+trainer.strategy.setup_environment = set_up_together
+trainer.fit(train.Model())
+"""
+
+
 @pytest.mark.parametrize("launcher", ["popen", "torchrun"])
 def test_a_rank_that_never_reaches_the_rendezvous(lab, launcher):
-    """It blocks before its imports, so that the verdict does not depend on how long those take."""
-    blocking = "import os, sys, threading\nif os.environ.get('LOCAL_RANK') == '1':\n    threading.Event().wait()\n"
-    script = lab.script(f"{blocking}sys.path.append({str(PROGRAMS)!r})\nimport train\ntrain.main()")
-    options = json.dumps({"start": "popen", "settings": {"startup_timeout": 15}})
-    job = lab.start(*(torchrun(3) if launcher == "torchrun" else ()), script, options)
+    script = lab.script(ONE_RANK_STAYS_AWAY)
+    options = json.dumps({"start": "popen", "settings": {"startup_timeout": 5}})
+    env = {"PYTHONPATH": f"{lab.environment['PYTHONPATH']}:{PROGRAMS}"}
+    job = lab.start(*(torchrun(3) if launcher == "torchrun" else ()), script, options, env=env)
     location = lab.assert_verdict(job, "rendezvous_incomplete", [1])["verdict"]["location"]
-    assert (location["file"], location["line"]) == (str(script), 3)
+    assert (location["file"], location["line"]) == (str(script), line_of("away", script))
 
 
 def test_a_late_rank_is_not_held_to_the_other_timeouts(lab):
