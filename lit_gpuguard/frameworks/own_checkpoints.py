@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from lit_gpuguard import upstream
 from lit_gpuguard.launchers import wrapper
+from lit_gpuguard.rank import resume_points
 from lit_gpuguard.rank.session import session
 from lit_gpuguard.system.patching import after_import, wrap
 
@@ -33,7 +34,7 @@ def _patch_transformers(module: ModuleType) -> None:
 def _save_with_fabric(save: Callable[..., None], fabric: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     if not isinstance(path, (str, os.PathLike)):
         return save(fabric, path, *args, **kwargs)
-    with session.saving(os.fspath(path), session.training.position()[1] or 0, "fabric.load({!r}, state)"):
+    with resume_points.saving(os.fspath(path), session.training.position()[1] or 0, "fabric.load({!r}, state)"):
         save(fabric, path, *args, **kwargs)
 
 
@@ -42,7 +43,7 @@ def _save_with_transformers(save: Callable[..., None], trainer: Any, *args: Any,
     path = os.path.join(trainer.args.output_dir, f"checkpoint-{step}")
     if trainer.hp_search_backend is not None or getattr(trainer.args, "save_only_model", False):
         return save(trainer, *args, **kwargs)  # it goes to another folder, or has no optimizer
-    with session.saving(path, step, _RESUME_TRANSFORMERS):
+    with resume_points.saving(path, step, _RESUME_TRANSFORMERS):
         save(trainer, *args, **kwargs)
 
 
@@ -50,7 +51,7 @@ def _load_with_transformers(load: Callable[..., None], trainer: Any, checkpoint:
     """The checkpoint that a job begins from is its own, until it has saved one."""
     load(trainer, checkpoint)
     if checkpoint and (step := str(checkpoint).rstrip("/").rpartition("-")[2]).isdigit():
-        session.note_checkpoint(str(checkpoint), int(step), how=_RESUME_TRANSFORMERS)
+        resume_points.note_checkpoint(str(checkpoint), int(step), how=_RESUME_TRANSFORMERS)
 
 
 def _find_last_whole(find: Callable[[Any], str | None], folder: Any) -> str | None:

@@ -11,7 +11,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any, Callable
 
@@ -20,7 +20,7 @@ from lit_gpuguard.checks import memory
 from lit_gpuguard.diagnosis.evidence import FailureKind, Pause
 from lit_gpuguard.diagnosis.memory import GPU_IS_FULL, HOST_IS_FULL
 from lit_gpuguard.link import channel, journal
-from lit_gpuguard.link.messages import Checkpoint, JobSpec, State
+from lit_gpuguard.link.messages import JobSpec, State
 from lit_gpuguard.link.ownership import JobId
 from lit_gpuguard.rank import cuda, frames, groups, jobs, programs, step_hooks
 from lit_gpuguard.rank.outputs import LastingFilesTask
@@ -209,30 +209,12 @@ class Session:
         if self.reporter is None:
             return
         self.reporter.update(joined=True)
-        if isinstance(self.training, OwnLoop):
-            self.note_obstacle(OWN_LOOP)
+        if isinstance(self.training, OwnLoop) and not self.reporter.state.obstacle:
+            self.reporter.update(obstacle=OWN_LOOP)
         self.reporter.note_groups()
         self.note_device()
         if step is not None:
             self.reporter.heartbeat.record_step(step)
-
-    @contained
-    def note_checkpoint(self, path: str, step: int, is_queued: bool = False, **how: str) -> None:
-        """Say from where the training could go on. The path is empty while there is no such file."""
-        if self.reporter is not None:
-            path = path if not path or "://" in path else os.path.abspath(path)
-            self.reporter.update(checkpoint=Checkpoint(path, step, is_queued, **how))
-
-    @contextlib.contextmanager
-    def saving(self, path: str, step: int, how: str) -> Iterator[None]:
-        """Encloses the writing of a checkpoint by a loop that is not Lightning's."""
-        reporter = None if self.training.is_framework else self.reporter
-        path = path if "://" in path else os.path.abspath(path)
-        if reporter is not None:
-            reporter.update(saving=path)
-        yield
-        if reporter is not None:
-            reporter.update(saving="", checkpoint=Checkpoint(path, step, how=how))
 
     @contained
     def note_lasting_files(self) -> None:
@@ -245,30 +227,6 @@ class Session:
     def note_run(self, logged_as: str, total_steps: int | None) -> None:
         if self.reporter is not None:
             self.reporter.update(run_name=run_names.choose(logged_as), total_steps=total_steps)
-
-    @contained
-    def note_start(self, path: str, step: int) -> None:
-        """A fit begins, from this checkpoint unless the path is empty."""
-        self.note_checkpoint(path, step)
-        if self.reporter is not None and self.reporter.state.checkpoint:
-            self.reporter.update(resumed_from=self.reporter.state.checkpoint.path)
-
-    @contained
-    def note_fit(self, fit: str | None) -> None:
-        """Say which fit's copies are the ones to rescue."""
-        if self.reporter is not None:
-            self.reporter.update(fit=fit)
-
-    @contained
-    def note_obstacle(self, obstacle: str) -> None:
-        """Say why a restart could not restore what this process trains. The first reason stays."""
-        if self.reporter is not None and not self.reporter.state.obstacle:
-            self.reporter.update(obstacle=obstacle)
-
-    @contained
-    def clear_obstacle(self, obstacle: str) -> None:
-        if self.reporter is not None and self.reporter.state.obstacle == obstacle:
-            self.reporter.update(obstacle="")
 
     @contained
     def send(self, message: object, fds: Sequence[int] = ()) -> None:

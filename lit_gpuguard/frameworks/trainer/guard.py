@@ -14,7 +14,7 @@ from lit_gpuguard.frameworks.trainer.progress import Progress
 from lit_gpuguard.frameworks.trainer.recovery.fit import FitRecovery
 from lit_gpuguard.link.messages import JobSpec
 from lit_gpuguard.link.ownership import JobId
-from lit_gpuguard.rank import subprocesses
+from lit_gpuguard.rank import resume_points, subprocesses
 from lit_gpuguard.rank.outputs import LastingFilesTask
 from lit_gpuguard.rank.session import Stage, session
 from lit_gpuguard.rank.training import OWN_LOOP
@@ -45,7 +45,7 @@ def begin(progress: Progress, trainer: Any, job_id: JobId, spec: JobSpec, joined
     reporter.note_groups()
     session.note_device()
     if not had_own_loop:  # the script has only made the process group for its Trainer
-        session.clear_obstacle(OWN_LOOP)
+        resume_points.clear_obstacle(OWN_LOOP)
 
 
 def end(progress: Progress, error: BaseException | None = None) -> None:

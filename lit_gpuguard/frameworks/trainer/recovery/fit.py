@@ -18,8 +18,8 @@ from lit_gpuguard.frameworks.trainer.recovery.resume import Resume
 from lit_gpuguard.frameworks.trainer.recovery.saves import Saves
 from lit_gpuguard.frameworks.trainer.recovery.state import TrainerState, find_sharding, has_sharding_strategy
 from lit_gpuguard.frameworks.trainer.recovery.step_notes import StepNotes
+from lit_gpuguard.rank import resume_points
 from lit_gpuguard.rank.call import Task
-from lit_gpuguard.rank.session import session
 from lit_gpuguard.recovery.archive import Milestone
 from lit_gpuguard.settings import Settings
 from lit_gpuguard.system import boundary, log
@@ -77,8 +77,8 @@ class FitRecovery(Task):
     def before_stage(self) -> None:
         """Setup is over, and so are the Tuner's own loops. The sanity check comes next."""
         self.is_in_stage = True
-        session.note_fit(None)
-        session.note_start(self._loaded_path, self.trainer.global_step)
+        resume_points.note_fit(None)
+        resume_points.note_start(self._loaded_path, self.trainer.global_step)
 
     def run(self, run_loop: Callable[[], None]) -> None:
         """Stands in for the whole training loop."""
@@ -86,7 +86,7 @@ class FitRecovery(Task):
             self.trainer.fit_loop.setup_data()  # as the loop is about to. The loaders are a part of the state
             self._prepare()
         if not self._settings.rescue:
-            session.note_obstacle("rescue is off")
+            resume_points.note_obstacle("rescue is off")
         self.call.start(self.call.batches.completed)
         milestone = self._resume.milestone if self._resume else Milestone.BEFORE_BATCH
         if self._restart is not None and self._restart.has_nothing_to_train:
@@ -156,12 +156,12 @@ class FitRecovery(Task):
         self.call.tasks[:0] = [self, self.position]
         goes_on_from_own = self.problem is not None and self._restart is not None and self._restart.is_journaled
         if self._restart is not None:
-            session.note_fit(self._restart.place.fit)
+            resume_points.note_fit(self._restart.place.fit)
         if self._restart is not None and not goes_on_from_own:
             self._copies = CopyTask(self, self._restart.place)
             self.call.tasks.insert(2, self._copies)
         if self.problem is not None and not goes_on_from_own:
-            session.note_obstacle(self.problem)
+            resume_points.note_obstacle(self.problem)
 
     def _find_state(self) -> None:
         try:

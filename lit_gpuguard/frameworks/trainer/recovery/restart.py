@@ -15,8 +15,7 @@ from lit_gpuguard.frameworks.trainer.recovery.checkpoint import restore_late
 from lit_gpuguard.frameworks.trainer.recovery.resume import Resume, ResumeFromCopy, refuse, tell
 from lit_gpuguard.frameworks.trainer.recovery.state import has_sharding_strategy
 from lit_gpuguard.launchers import slurm
-from lit_gpuguard.rank import slow
-from lit_gpuguard.rank.session import session
+from lit_gpuguard.rank import resume_points, slow
 from lit_gpuguard.recovery import RESCUE_FILE, Place, choice, fingerprints, journal, locating
 from lit_gpuguard.recovery.archive import Milestone
 from lit_gpuguard.recovery.identity import Identity
@@ -199,7 +198,7 @@ class Restart:
         fit, trainer = self._fit, self._trainer
         if save is not None:
             restore_late(trainer, save.path)
-            session.note_checkpoint(save.path, save.step)
+            resume_points.note_checkpoint(save.path, save.step)
         if any(self._peers.gather(fingerprints.has_nan(list(map(to_local, list_trained(trainer.optimizers)))))):
             refuse(fit, "the weights in the script's own checkpoint hold NaN")
         saves = self._record.saves
@@ -276,7 +275,7 @@ class Restart:
 
     def _save(self, record: FitRecord) -> None:
         if self.is_journaled and self._peers.is_first_on_node and not journal.save(record):
-            session.note_obstacle(f"neither {record.folder} nor the user's cache can be written")
+            resume_points.note_obstacle(f"neither {record.folder} nor the user's cache can be written")
 
     def _identify(self, identify: Callable[[Any], Identity]) -> Identity:
         """A fit that cannot be described is never taken for another."""

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, NoReturn
 from lit_gpuguard import upstream
 from lit_gpuguard.errors import ResumeError
 from lit_gpuguard.frameworks.trainer.recovery.state import LIMIT_ROOTS, list_loaders, read_counters, write_counters
-from lit_gpuguard.rank import slow
-from lit_gpuguard.rank.session import session
+from lit_gpuguard.rank import resume_points, slow
 from lit_gpuguard.recovery import fingerprints, first_step
 from lit_gpuguard.recovery.archive import Archive, Milestone, RankPart
 from lit_gpuguard.recovery.first_step import Likeness, Step
@@ -79,7 +78,7 @@ class Resume:
         self._step = fit.trainer.global_step
         if self.milestone is Milestone.FINISHED:
             self.put_back_for_good()
-        session.note_checkpoint(self.path, self._step)
+        resume_points.note_checkpoint(self.path, self._step)
         if self.milestone is not Milestone.BEFORE_BATCH:
             tell(self._fit, f"resumed exactly: this fit had finished at step {self._step}, and is not trained again")
         return self

@@ -9,8 +9,7 @@ from typing import Any, Callable
 
 from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis import stacks
-from lit_gpuguard.rank import frames
-from lit_gpuguard.rank.session import session
+from lit_gpuguard.rank import frames, resume_points
 from lit_gpuguard.recovery.journal import Save
 
 _KEPT_SAVES = 256
@@ -49,7 +48,7 @@ class Saves:
         self._superseded.discard(path)
         if not given.get("weights_only"):
             self._note(Save(path, trainer.global_step, can_resume=True))
-            session.note_checkpoint(path, trainer.global_step, _saves_in_background(trainer))
+            resume_points.note_checkpoint(path, trainer.global_step, _saves_in_background(trainer))
         if trainer.world_size == 1 or stacks.runs(frames.stack_of(sys._getframe()), upstream.CALLBACK_SAVE):
             self._on_common_save()
 
