@@ -188,6 +188,11 @@ FIRST_BROADCAST = Attribute("torch.nn.parallel.distributed", "_sync_module_state
 UNSAVED_BUFFERS = Attribute("torch.nn.Module", "_non_persistent_buffers_set")
 VIEWS_BASE = Attribute("torch.Tensor", "_base")
 TENSOR_VERSION = Attribute("torch.Tensor", "_version")
+TENSOR_HOOKS = (
+    Attribute("torch.Tensor", "_backward_hooks"),
+    Attribute("torch.Tensor", "_post_accumulate_grad_hooks", since=(2, 1)),
+)
+MAKE_TENSOR = Attribute("torch.Tensor", "_make_subclass")
 
 # Numbers that are not finite
 

@@ -194,7 +194,8 @@ class ObjectGraph:
             if _holds_content(value):
                 known.layout = _layout(value)
                 self._holders.append(known)
-                continue
+                if not isinstance(value, torch.Tensor):
+                    continue
             if isinstance(value, Iterator) and not objects.is_resource(value):
                 (self.script_iterators if queue is variables else self.iterators).append(known.path)
             if not objects.has_fields(value) or len(self._known) > _MOST_OBJECTS:
@@ -328,6 +329,8 @@ def _layout(value: Any) -> object:
 def _is_always_saved(owner: Any, name: str) -> bool:
     if isinstance(owner, objects.Attributes):
         return owner.always_saved
+    if isinstance(owner, torch.Tensor):
+        return name == "grad"
     return isinstance(owner, torch.optim.Optimizer) and name == "state"
 
 

@@ -32,6 +32,18 @@ _RESOURCE_PACKAGES = {
 }
 _RESOURCE_MODULES = ("torch.utils.tensorboard", "torch.cuda.streams", "torch.cuda.graphs", "torch.profiler")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_WRAPPERS = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.cached_property: ("func",),
+    type(functools.cache(id)): ("__wrapped__",),
+}
+"""These lead on to a function. What they wrap never changes."""
+_FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__dict__")
+_AUTOGRAD_FIELDS = ("grad", *upstream.names(*upstream.TENSOR_HOOKS))
 
 
 class Attributes:
@@ -72,30 +84,26 @@ def is_script_scope(owner: Any) -> bool:
 def has_fields(value: Any) -> bool:
     """Whether state may lie behind this object. Of functions, classes and modules, only the user's own count."""
     if isinstance(value, types.FunctionType):
-        return is_user_file(value.__code__.co_filename)
+        return is_user_file(value.__code__.co_filename) or hasattr(value, "__wrapped__")
     if isinstance(value, types.ModuleType):
         return _is_user_module(value)
     if isinstance(value, type):
         return _is_user_module(sys.modules.get(value.__module__))
-    if isinstance(value, (Attributes, types.SimpleNamespace, types.MethodType, functools.partial)):
+    if isinstance(value, (Attributes, types.SimpleNamespace, *_WRAPPERS)):
         return True
     return _instances_have_fields(cast(Any, type(value)))
 
 
 def read_fields(owner: Any) -> dict[str, Any]:
-    """The owner's attributes. A function's fields are the variables that it closes over, and the globals it names."""
+    """The owner's attributes, and whatever else it keeps."""
     if isinstance(owner, Attributes):
         return {name: getattr(owner.target, name) for name in owner.names}
     if isinstance(owner, types.FunctionType):
-        fields = {name: owner.__globals__[name] for name in _names_in(owner.__code__) if name in owner.__globals__}
-        for name, cell in zip(owner.__code__.co_freevars, owner.__closure__ or ()):
-            with log.ignoring(ValueError):  # it has no value yet
-                fields[name] = cell.cell_contents
-        return fields
-    if isinstance(owner, types.MethodType):
-        return {"__self__": owner.__self__, "__func__": owner.__func__}
-    if isinstance(owner, functools.partial):
-        return {"func": owner.func, "args": owner.args, "keywords": owner.keywords}
+        return _read_function(owner)
+    if isinstance(owner, torch.Tensor):
+        return {**vars(owner), **read_autograd_fields(owner)}
+    if names := _list_wrapped(cast(Any, type(owner))):
+        return {name: getattr(owner, name) for name in names}
     if isinstance(owner, types.ModuleType):
         return {name: value for name, value in vars(owner).items() if not name.startswith("__")}
     if isinstance(owner, type):
@@ -108,6 +116,19 @@ def read_fields(owner: Any) -> dict[str, Any]:
     return fields
 
 
+def read_autograd_fields(tensor: torch.Tensor) -> dict[str, Any]:
+    """A tensor's gradient and hooks, which torch leaves out of a pickle."""
+    if not tensor.is_leaf:
+        return {}
+    fields = {hooks.name: found for hooks in upstream.TENSOR_HOOKS if (found := hooks.find(tensor)) is not None}
+    gradient = tensor.grad
+    if gradient is None:
+        return {**fields, "grad": None} if tensor.requires_grad else fields
+    # After `.data` has got another shape, the old gradient stays, and torch would refuse to take it back.
+    fits = (gradient.shape, gradient.dtype, gradient.device) == (tensor.shape, tensor.dtype, tensor.device)
+    return {**fields, "grad": gradient.detach() if fits else None}
+
+
 def write_field(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, Attributes):
         setattr(owner.target, name, value)
@@ -115,13 +136,15 @@ def write_field(owner: Any, name: str, value: Any) -> None:
         cells = dict(zip(owner.__code__.co_freevars, owner.__closure__ or ()))
         if name in cells:
             cells[name].cell_contents = value
+        elif name in _FUNCTION_FIELDS:
+            setattr(owner, name, value)
         else:
             owner.__globals__[name] = value
-    elif isinstance(owner, type):
+    elif isinstance(owner, type) or (isinstance(owner, torch.Tensor) and name in _AUTOGRAD_FIELDS):
         setattr(owner, name, value)
     elif name == "__class__" or name in _list_slots(cast(Any, type(owner))):  # lazy modules change their class
         object.__setattr__(owner, name, value)
-    elif not isinstance(owner, (types.MethodType, functools.partial)):
+    elif not isinstance(owner, tuple(_WRAPPERS)):
         vars(owner)[name] = value  # past a `__setattr__`, which would register a parameter twice
 
 
@@ -136,6 +159,17 @@ def refill(container: Any, content: Any) -> None:
 
 def is_refillable(value: Any) -> bool:
     return isinstance(value, (dict, list, set, collections.deque))
+
+
+def _read_function(function: types.FunctionType) -> dict[str, Any]:
+    """The variables that it closes over, the globals that it names, its default arguments and its attributes."""
+    if not is_user_file(function.__code__.co_filename):  # a library's decorator, such as `torch.no_grad()`
+        return {"__wrapped__": getattr(function, "__wrapped__", None)}
+    fields = {name: function.__globals__[name] for name in _names_in(function.__code__) if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with log.ignoring(ValueError):  # it has no value yet
+            fields[name] = cell.cell_contents
+    return fields | {name: getattr(function, name) for name in _FUNCTION_FIELDS}
 
 
 def _is_user_module(module: types.ModuleType | None) -> bool:
@@ -167,6 +201,11 @@ def _instances_have_fields(kind: Any) -> bool:
         return kind.__name__ == "Namespace"
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     return not file.startswith(_STANDARD_LIBRARY) or "-packages/" in file
+
+
+@functools.lru_cache(maxsize=4096)
+def _list_wrapped(kind: Any) -> tuple[str, ...]:
+    return next((names for wrapper, names in _WRAPPERS.items() if issubclass(kind, wrapper)), ())
 
 
 @functools.lru_cache(maxsize=4096)

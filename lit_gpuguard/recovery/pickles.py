@@ -101,16 +101,21 @@ class _StatePickler(_CheckpointPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if fingerprints.is_dense(value) and any(v is not None for v in objects.read_autograd_fields(value).values()):
+            bare = (kind, value.detach(), value.requires_grad)
+            return _make_tensor, bare, objects.read_fields(value), None, None, _write_fields
         if kind is torch.Tensor and self._is_small_view(value):
             return value.detach().clone().__reduce_ex__(4)
         if kind is torch.Generator:
             return _make_generator, (value.device, random_state.read(value))
+        if kind.__name__ == "ProcessGroup" and value is torch.distributed.group.WORLD:
+            return _find_default_group, ()
         if kind is types.ModuleType:
             return importlib.import_module, (value.__name__,)
         if kind is types.FunctionType and not _is_importable(value):
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             code, module = marshal.dumps(value.__code__), value.__globals__["__name__"]
-            return _make_function, (code, module, value.__defaults__, value.__kwdefaults__, cells)
+            return _make_function, (code, module, value.__defaults__, value.__kwdefaults__, cells), vars(value)
         if isinstance(value, type) and value.__module__ != "builtins" and not _is_importable(value):
             # torch's parametrizations give a layer a class that is made on the spot.
             members = {name: member for name, member in vars(value).items() if name not in _MADE_WITH_CLASS}
@@ -172,6 +177,19 @@ def _has_its_name(value: Any) -> bool:
             found = getattr(found, name)
         return found is value
     return False
+
+
+def _make_tensor(kind: type, values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return upstream.MAKE_TENSOR.of(torch.Tensor)(kind, values, requires_grad)
+
+
+def _write_fields(owner: Any, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        objects.write_field(owner, name, value)
+
+
+def _find_default_group() -> Any:
+    return torch.distributed.group.WORLD
 
 
 def _make_generator(device: torch.device, state: str) -> torch.Generator:

@@ -12,14 +12,14 @@ from harness import PROGRAMS
 MAIN = PROGRAMS / "ordinary" / "main.py"
 EXACT = [
     name
-    for file in ("algorithms", "hidden_state", "several_fits", "stock_features", "workflows")
+    for file in ("algorithms", "behind_tensors", "hidden_state", "several_fits", "stock_features", "workflows")
     for name in re.findall(r"@case\ndef (\w+)", MAIN.with_name(f"{file}.py").read_text())
 ]
 EXACT.append("killed_after_a_nan")
 ON_OLDEST = {
     *("curriculum_reloaded_every_two_epochs", "epoch_means_and_rows", "layers_added_while_training"),
     *("seeds_that_skip_what_is_done", "shape_is_built_at_the_start_of_fit", "buffers_and_weights_of_each_rank"),
-    *("snapshot_ensemble_killed_in_export", "own_resume_from_last"),
+    *("snapshot_ensemble_killed_in_export", "own_resume_from_last", "gradients_between_steps"),
 }
 
 

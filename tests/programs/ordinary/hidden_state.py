@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 warmth = 0.0
+in_decorated, in_static, in_property = [], [], []
 
 
 @case
@@ -33,6 +34,41 @@ def schedule_in_a_global():
 
     fit(model := Model(), KillAt(20))
     result(weights=digest(model))
+
+
+@case
+def tallies_that_only_functions_reach():
+    """No loss depends on them. Each lies behind a decorator, in a default argument or in a function's attribute."""
+
+    @torch.no_grad()
+    def decorated():
+        in_decorated.append(0)
+        return len(in_decorated)
+
+    def with_default(seen=[]):  # noqa: B006
+        seen.append(0)
+        return len(seen)
+
+    def with_attribute():
+        with_attribute.calls = getattr(with_attribute, "calls", 0) + 1
+        return with_attribute.calls
+
+    class Model(Classifier):
+        @staticmethod
+        def static():
+            in_static.append(0)
+            return len(in_static)
+
+        @property
+        def read(self):
+            in_property.append(self.global_step)
+            return len(set(in_property))
+
+        def on_train_batch_end(self, *_):
+            self.tallies = [decorated(), with_default(), with_attribute(), self.static(), self.read]
+
+    fit(model := Model(), KillAt(20))
+    result(tallies=model.tallies)
 
 
 @case

@@ -4,6 +4,7 @@ import os
 import sys
 
 import algorithms  # noqa: F401
+import behind_tensors  # noqa: F401
 import hidden_state  # noqa: F401
 import inexact  # noqa: F401
 import lightning.pytorch as pl

@@ -142,7 +142,7 @@ class CopyTask(Task):
         reduced = state.find_reduced()
         return Part(
             *(manifest, storages, files, about, pickled, checkpoint_storages),
-            replicated=[*state.list_weights(), *state.list_moments()],
+            replicated=[*state.list_weights(), *state.list_gradients(), *state.list_moments()],
             is_reduced=lambda tensor: id(tensor) in reduced,
             has_nan=fingerprints.has_nan([weight for weight in state.list_trained() if weight.requires_grad]),
         )

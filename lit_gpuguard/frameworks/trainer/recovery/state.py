@@ -12,6 +12,7 @@ import torch
 
 from lit_gpuguard import upstream
 from lit_gpuguard.checks.model_state import as_ddp
+from lit_gpuguard.rank.ddp import find as find_wrapper
 from lit_gpuguard.recovery.object_graph import ObjectGraph
 from lit_gpuguard.recovery.objects import Attributes
 from lit_gpuguard.system.patching import replaced
@@ -68,6 +69,9 @@ class TrainerState:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._first_wrapper = weakref.ref(trainer.strategy.model)
+        reduction = find_wrapper(trainer.strategy.model)
+        self._unhooked = reduction if reduction and not reduction.hooks else None
+        """Set if DDP has no communication hook yet, so that the script may give it one."""
         self.graph = ObjectGraph(_list_roots(trainer), self.list_weights(), _is_foreign)
 
     def list_weights(self) -> list[torch.Tensor]:
@@ -83,6 +87,9 @@ class TrainerState:
     def list_trained(self) -> list[torch.Tensor]:
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         return [weight for group in groups for weight in group["params"]]
+
+    def list_gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight in self.list_trained() if weight.grad is not None]
 
     def list_moments(self) -> list[torch.Tensor]:
         states = [state for optimizer in self._trainer.optimizers for state in optimizer.state.values()]
@@ -101,32 +108,30 @@ class TrainerState:
 
     def read_extras(self) -> dict[str, Any]:
         trainer = self._trainer
-        extras = {
+        return {
             "counters": read_counters(trainer),
             "timers": [timer.state_dict() for timer in trainer.callbacks if _is_a(timer, "Timer")],
             "is_wrapped_anew": trainer.strategy.model is not self._first_wrapper(),
             "syncs_buffers": getattr(as_ddp(trainer.strategy.model), "require_forward_param_sync", None),
-            "gradients": [],
+            "has_later_hook": bool(self._unhooked and self._unhooked.hooks),
         }
-        if not trainer.lightning_module.automatic_optimization:  # only the script knows whether it accumulates
-            extras["gradients"] = [(weight, weight.grad) for weight in self.list_trained() if weight.grad is not None]
-        return extras
 
     def write_extras(self, extras: dict[str, Any]) -> None:
         trainer = self._trainer
         write_counters(trainer, extras["counters"])
         for timer, saved in zip([timer for timer in trainer.callbacks if _is_a(timer, "Timer")], extras["timers"]):
             timer.load_state_dict(saved)
-        for weight, gradient in extras["gradients"]:
-            weight.grad = gradient
 
     def write_wrapper(self, extras: dict[str, Any]) -> None:
-        """Give DDP the parameters that the script had given it. Call it after the last overlay."""
+        """Give DDP the parameters and the hook that the script had given it. Call it after the last overlay."""
         strategy = self._trainer.strategy
-        if extras["is_wrapped_anew"] and as_ddp(strategy.model) is not None:
+        if (extras["is_wrapped_anew"] or extras["has_later_hook"]) and as_ddp(strategy.model) is not None:
             strategy.model = self._trainer.lightning_module
             with _without_first_broadcast():
                 strategy.configure_ddp()
+        if extras["has_later_hook"] and self._unhooked is not None:  # a DDP takes only one, hence the new one above
+            for method, args, kwargs in self._unhooked.hooks:
+                getattr(strategy.model, method)(*args, **kwargs)
         if extras["syncs_buffers"] is not None:
             strategy.model.require_forward_param_sync = extras["syncs_buffers"]
 
@@ -139,6 +144,7 @@ def _list_roots(trainer: Any) -> dict[str, Any]:
         "optimization": Attributes(
             strategy, "optimizers", "lr_scheduler_configs", *upstream.names(upstream.COMM_STATE)
         ),
+        "reduction": Attributes(find_wrapper(strategy.model), "hooks"),
         "precision": trainer.precision_plugin,
     }
     seen: Counter[str] = Counter()
