@@ -63,10 +63,14 @@ def of_tensor(tensor: torch.Tensor) -> str:
 
 def of_array(array: Any) -> str:
     """NumPy counts no writes, so all of an array is read unless it is very large."""
-    sample = digest(array.flat[:: _stride(array.size)].tobytes())
+    sample = sample_array(array)
     if array.nbytes > _LARGEST_READ_ARRAY or not array.flags.c_contiguous:
         return f"{sample}-{array.shape}"
     return f"{sample}-{array.shape}-{zlib.crc32(array.reshape(-1).view('u1'))}"
+
+
+def sample_array(array: Any) -> str:
+    return digest(array.flat[:: _stride(array.size)].tobytes())
 
 
 def digest(content: bytes | bytearray | memoryview) -> str:

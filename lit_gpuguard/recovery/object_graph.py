@@ -18,7 +18,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 
 from lit_gpuguard import upstream
-from lit_gpuguard.recovery import fingerprints, objects, random_state
+from lit_gpuguard.recovery import checksums, fingerprints, objects, random_state
 from lit_gpuguard.recovery.masks import has_time
 from lit_gpuguard.system import log
 
@@ -28,6 +28,7 @@ Path = tuple[Any, ...]
 _LONGEST_SEARCHED_CONTAINER = 4096
 _DEEPEST_CONTAINER = 8
 _MOST_OBJECTS = 100_000
+"""For each root, so that a large dataset does not hide the roots after it."""
 _SAVED_CONSTANT_BYTES = 8 << 20
 """Small tensors are saved although they have not changed, since a script without a seed would draw others."""
 _SUMMED_ON_CPU_BYTES = 16 << 20
@@ -187,6 +188,7 @@ class ObjectGraph:
 
     def _search_from(self, queue: deque[tuple[_Known, Any]], variables: deque[tuple[_Known, Any]]) -> None:
         """Functions and classes are put off into ``variables``, since they lead to everything in the script."""
+        most_known = len(self._known) + _MOST_OBJECTS
         while queue:
             known, value = queue.popleft()
             if known.path is None or self._is_foreign(value):
@@ -198,7 +200,7 @@ class ObjectGraph:
                     continue
             if isinstance(value, Iterator) and not objects.is_resource(value):
                 (self.script_iterators if queue is variables else self.iterators).append(known.path)
-            if not objects.has_fields(value) or len(self._known) > _MOST_OBJECTS:
+            if not objects.has_fields(value) or len(self._known) > most_known:
                 continue
             self._owners[known.path] = known
             for name, item in objects.read_fields(value).items():
@@ -214,7 +216,7 @@ class ObjectGraph:
 
     def _objects_in(self, value: Any, path: Path | None, depth: int = 0) -> Iterator[tuple[Path | None, Any]]:
         """The value itself, or what its containers hold. No path leads into a set."""
-        if objects.is_scalar(value):
+        if objects.is_scalar(value) or objects.is_closed(value):
             return
         if isinstance(value, torch.Tensor) and not fingerprints.is_dense(value):
             return  # it cannot be filled in place, and what is not known is saved whole
@@ -241,12 +243,17 @@ class ObjectGraph:
         """Something that stays equal for as long as the value holds the same scalars and the same known objects."""
         if objects.is_scalar(value):
             return value if value == value else "nan"
+        if objects.is_closed(value):
+            return [checksums.of_value(value, self.path_of)]
         if not isinstance(value, objects.CONTAINERS):
-            return self._find(value) or object()
-        if not value or depth >= _DEEPEST_CONTAINER:
-            return [len(value)]
-        if len(value) > _LONGEST_SEARCHED_CONTAINER:
-            return [len(value), _hash_items(value)]
+            known = self._find(value)
+            if known is not None and known.path is None:  # it lies in a set, so it can only be saved with that
+                return [known, checksums.of_value(value, self.path_of)]
+            return known or object()
+        if not value:
+            return [0]
+        if len(value) > _LONGEST_SEARCHED_CONTAINER or depth >= _DEEPEST_CONTAINER:
+            return [len(value), checksums.of_value(value, self.path_of)]
         items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
         return [len(value), *[self._signature(item, depth + 1) for item in items]]
 
@@ -358,13 +365,6 @@ def _take_step(value: Any, step: Any) -> Any:
     if isinstance(step, tuple):
         return dict(value)[step[0]]
     return next(itertools.islice(value.values() if isinstance(value, dict) else value, step, None))
-
-
-def _hash_items(container: Any) -> int:
-    items = tuple(container.values() if isinstance(container, dict) else container)
-    with log.ignoring(TypeError):
-        return hash(items)
-    return hash(tuple(map(id, items)))
 
 
 def _count_bytes(value: Any) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import datetime
 import enum
@@ -12,6 +13,7 @@ import random
 import sys
 import sysconfig
 import types
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any, cast
 
 import torch
@@ -42,6 +44,7 @@ _WRAPPERS = {
     type(functools.cache(id)): ("__wrapped__",),
 }
 """These lead on to a function. What they wrap never changes."""
+_CLOSED = (bytearray, array.array, collections.UserDict, collections.UserList, collections.ChainMap)
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__dict__")
 _AUTOGRAD_FIELDS = ("grad", *upstream.names(*upstream.TENSOR_HOOKS))
 
@@ -68,6 +71,11 @@ def is_array(value: Any) -> bool:
     return numpy is not None and type(value) is numpy.ndarray and not value.dtype.hasobject
 
 
+def is_closed(value: Any) -> bool:
+    """Whether it is data whose changes only its pickle shows, as a DataFrame's."""
+    return _is_closed_class(cast(Any, type(value))) and not is_array(value)
+
+
 def is_generator(value: Any) -> bool:
     """Whether it is a generator of random numbers that has a state."""
     if isinstance(value, (torch.Generator, random.Random)):
@@ -89,7 +97,7 @@ def has_fields(value: Any) -> bool:
         return _is_user_module(value)
     if isinstance(value, type):
         return _is_user_module(sys.modules.get(value.__module__))
-    if isinstance(value, (Attributes, types.SimpleNamespace, *_WRAPPERS)):
+    if isinstance(value, (Attributes, types.SimpleNamespace, Synchronized, *_WRAPPERS)):
         return True
     return _instances_have_fields(cast(Any, type(value)))
 
@@ -102,6 +110,8 @@ def read_fields(owner: Any) -> dict[str, Any]:
         return _read_function(owner)
     if isinstance(owner, torch.Tensor):
         return {**vars(owner), **read_autograd_fields(owner)}
+    if isinstance(owner, Synchronized):  # a `multiprocessing.Value`, in which scripts tell their workers the epoch
+        return {"value": owner.get_obj().value}
     if names := _list_wrapped(cast(Any, type(owner))):
         return {name: getattr(owner, name) for name in names}
     if isinstance(owner, types.ModuleType):
@@ -140,7 +150,7 @@ def write_field(owner: Any, name: str, value: Any) -> None:
             setattr(owner, name, value)
         else:
             owner.__globals__[name] = value
-    elif isinstance(owner, type) or (isinstance(owner, torch.Tensor) and name in _AUTOGRAD_FIELDS):
+    elif isinstance(owner, (type, Synchronized)) or (isinstance(owner, torch.Tensor) and name in _AUTOGRAD_FIELDS):
         setattr(owner, name, value)
     elif name == "__class__" or name in _list_slots(cast(Any, type(owner))):  # lazy modules change their class
         object.__setattr__(owner, name, value)
@@ -185,6 +195,14 @@ def _is_user_module(module: types.ModuleType | None) -> bool:
 def _is_scalar_class(kind: type) -> bool:
     is_numpy_bool = kind.__module__ == "numpy" and kind.__name__.startswith("bool")
     return issubclass(kind, _SCALARS) or is_numpy_bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_closed_class(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    if package == "numpy":  # an array of objects, or a masked one. A memory map's content is its file's
+        return issubclass(kind, sys.modules["numpy"].ndarray) and kind.__name__ != "memmap"
+    return kind in _CLOSED or (package == "pandas" and kind.__name__ in ("DataFrame", "Series"))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,11 +1,16 @@
 """The parts of recovery that need no job: the overlay, the slots, the journal, and the choice of a fit."""
 
+import array
+import collections
 import io
 import json
+import multiprocessing
+import operator
 import random
 import time
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -85,6 +90,72 @@ def test_a_training_that_is_copied_at_any_steps_goes_on_alike(tmp_path, seed):
     train(first, 3)
     train(second, 3)
     assert second.seen == first.seen and torch.equal(second.model.weight, first.model.weight)
+
+
+class Tally:
+    count = 0
+
+
+def count(tally):
+    tally.count += 1
+
+
+def nest(value, depth):
+    return nest([value], depth - 1) if depth else value
+
+
+def unnest(value):
+    return unnest(value[0]) if isinstance(value[0], list) else value
+
+
+def make_frame():
+    return pytest.importorskip("pandas").DataFrame({"seen": [0, 0], "name": ["a", "b"]})
+
+
+def set_first(value):
+    value[0] = 1
+
+
+first_of, LONG = operator.itemgetter(0), range(5000)
+CHANGES_IN_PLACE = {
+    "long list of numbers": (lambda: [0 for _ in LONG], set_first, first_of),
+    "long list of lists": (lambda: [[0] for _ in LONG], lambda rows: set_first(rows[7]), lambda rows: rows[7][0]),
+    "long dict of tensors": (lambda: {i: torch.zeros(1) for i in LONG}, lambda d: d[7].add_(1), lambda d: d[7]),
+    "long list of arrays": (lambda: [np.zeros(1) for _ in LONG], lambda rows: set_first(rows[7]), lambda rows: rows[7]),
+    "long list of objects": (lambda: [Tally() for _ in LONG], lambda rows: count(rows[7]), lambda rows: rows[7].count),
+    "deep list": (lambda: nest([0], 12), lambda rows: set_first(unnest(rows)), lambda rows: unnest(rows)[0]),
+    "object in a set": (lambda: {Tally()}, lambda one: count(*one), lambda one: next(iter(one)).count),
+    "bytearray": (lambda: bytearray(2), set_first, first_of),
+    "array": (lambda: array.array("i", [0]), set_first, first_of),
+    "UserList": (lambda: collections.UserList([0]), set_first, first_of),
+    "array of objects": (lambda: np.array([0, None]), set_first, first_of),
+    "masked array": (lambda: np.ma.zeros(2), set_first, first_of),
+    "DataFrame": (make_frame, lambda frame: operator.setitem(frame.iat, (0, 0), 1), lambda frame: frame.iat[0, 0]),
+    "shared value": (lambda: multiprocessing.Value("i"), lambda v: setattr(v, "value", 1), lambda v: v.value),
+}
+
+
+@pytest.mark.parametrize("kind", CHANGES_IN_PLACE)
+def test_a_change_in_place_comes_back_and_no_change_is_not_saved(tmp_path, kind):
+    make, change, read = CHANGES_IN_PLACE[kind]
+    first, second, snapshotter = build(), build(), Snapshotter(Peers())
+    first.kept, second.kept = make(), make()
+    graph = graph_of(first)
+    assert not {field.name for field in graph.find_changes().fields} & {"kept", "value"}
+    change(first.kept)
+    copy(snapshotter, graph, 1)
+    overlay = overlay_onto(second, writer_of(snapshotter, tmp_path).write().path)
+    assert read(second.kept) == 0
+    overlay.apply(overlay.load())
+    assert read(second.kept) == 1
+
+
+def test_a_large_dataset_does_not_hide_the_roots_after_it(monkeypatch):
+    monkeypatch.setattr("lit_gpuguard.recovery.object_graph._MOST_OBJECTS", 20)
+    roots = {"data": types.SimpleNamespace(cameras=[Tally() for _ in range(50)]), "callback": Tally()}
+    graph = ObjectGraph(roots, [], lambda _: False)
+    count(roots["callback"])
+    assert [(field.owner, field.name) for field in graph.find_changes().fields] == [(("callback",), "count")]
 
 
 def test_a_copy_that_does_not_fit_is_refused_before_anything_changes(tmp_path):
