@@ -56,13 +56,14 @@ ONE_RANK_STAYS_AWAY = """
 import os, pathlib, threading, time
 if os.environ.get("LOCAL_RANK") == "1":
     threading.Event().wait()  # <away>
-import train
+import lit_gpuguard, train
 trainer = train.make_trainer()
 set_up = trainer.strategy.setup_environment
-def set_up_together():  # or the verdict would depend on how long each rank's imports take
+def set_up_together():
     pathlib.Path(f"imported{os.getpid()}").touch()
-    while len(list(pathlib.Path().glob("imported*"))) < 2:
-        time.sleep(0.02)
+    with lit_gpuguard.expect_slow("imports"):  # or the verdict would depend on how long those of rank 2 take
+        while len(list(pathlib.Path().glob("imported*"))) < 2:
+            time.sleep(0.02)
     set_up()
 trainer.strategy.setup_environment = set_up_together
 trainer.fit(train.Model())
