@@ -188,10 +188,8 @@ FIRST_BROADCAST = Attribute("torch.nn.parallel.distributed", "_sync_module_state
 UNSAVED_BUFFERS = Attribute("torch.nn.Module", "_non_persistent_buffers_set")
 VIEWS_BASE = Attribute("torch.Tensor", "_base")
 TENSOR_VERSION = Attribute("torch.Tensor", "_version")
-TENSOR_HOOKS = (
-    Attribute("torch.Tensor", "_backward_hooks"),
-    Attribute("torch.Tensor", "_post_accumulate_grad_hooks", since=(2, 1)),
-)
+GRADIENT_HOOKS = Attribute("torch.Tensor", "_backward_hooks")
+TENSOR_HOOKS = (GRADIENT_HOOKS, Attribute("torch.Tensor", "_post_accumulate_grad_hooks", since=(2, 1)))
 MAKE_TENSOR = Attribute("torch.Tensor", "_make_subclass")
 
 # Numbers that are not finite
@@ -237,7 +235,6 @@ DDP_SPECIAL_MODES = (
     Attribute(_WRAPPER, "_delay_all_reduce_params", since=(2, 1)),
     Attribute(_WRAPPER, "_use_python_reducer", since=(2, 3)),
 )
-USED_PARAMETERS = Attribute("torch.distributed.Reducer", "_get_local_used_map")
 
 # torch's functions in stacks
 

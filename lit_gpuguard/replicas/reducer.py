@@ -6,8 +6,11 @@ A new wrapper would overwrite each rank's buffers and weights with rank 0's, and
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from lit_gpuguard import upstream
 from lit_gpuguard.rank.ddp import Wrapper
@@ -74,6 +77,32 @@ def _begin_iteration(ddp: Any, parameters: list[Any]) -> None:
     ddp.reducer.prepare_for_forward()
     if hasattr(ddp, "num_iterations"):  # torch 2.0
         ddp.num_iterations = 1
-    if ddp.find_unused_parameters and not ddp.static_graph:  # a gradient may come from an earlier, accumulated batch
-        used = upstream.USED_PARAMETERS.of(ddp.reducer)()
-        used.copy_(used.new_tensor([parameter.grad is not None for parameter in parameters]))
+    with_gradients = [parameter for parameter in parameters if parameter.grad is not None]
+    if with_gradients and ddp.find_unused_parameters and not ddp.static_graph:
+        _mark_as_used(with_gradients)  # they may come from an earlier, accumulated batch alone
+
+
+def _mark_as_used(parameters: list[Any]) -> None:
+    """Only the reducer's own hook can do that, so run a backward pass that reaches it and adds nothing.
+
+    See ``autograd_hook`` in https://github.com/pytorch/pytorch/blob/main/torch/csrc/distributed/c10d/reducer.cpp
+    """
+    scripts_hooks = [(hooks, dict(hooks)) for hooks in map(upstream.GRADIENT_HOOKS.of, parameters) if hooks]
+    for hooks, _ in scripts_hooks:
+        hooks.clear()
+    try:
+        with _requiring_gradients(parameters), torch.enable_grad():
+            inspect.unwrap(torch.autograd.backward)(_NoGradients.apply(*parameters))  # past the guard's wrappers
+    finally:
+        for hooks, content in scripts_hooks:
+            hooks.update(content)
+
+
+class _NoGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *parameters: Any) -> Any:
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, *_: Any) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)

@@ -4,12 +4,14 @@ import re
 
 import pytest
 from conftest import on_each_device, stock_is_too_old
-from harness import PROGRAMS, torchrun
+from harness import PROGRAMS, TORCH, torchrun
 
 CHANGES = ["replace", "resize", "add", "remove", "unfreeze", "by_views+together"]
 PLACES = ["", "+in_step", "+manual", "+manual+in_step+unused", "+accumulating+unused", "+views"]
 OTHERS = ["replace+alone", "replace+static", "replace+hook", "attach", "attach_and_replace"]
 OTHERS += ["budget", "average", "average+manual", "unfreeze+checkpointed"]
+if TORCH >= (2, 3):  # on torch 2.0, stock DDP loses such gradients in every step
+    OTHERS += ["add+accumulating+unused+early", "replace+accumulating+unused+early"]
 
 
 def run(lab, ranks, variants, device="cpu", **env):

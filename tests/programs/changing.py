@@ -26,12 +26,14 @@ class Scene(nn.Module):
     def __init__(self, words):
         super().__init__()
         torch.manual_seed(0)
-        self.words, self.earlier = words, []
+        self.words, self.earlier, self.passes = words, [], 0
         self.means = nn.Parameter(torch.randn(4, 6))
         self.net = nn.Linear(6, 1).requires_grad_("alone" not in words)
         self.backbone = nn.Linear(6, 6).requires_grad_(False)
         self.heads = nn.ModuleList(nn.Linear(6, 1) for _ in range(0 if "alone" in words else 4))
         self.pull = torch.zeros(4)
+        if "early" in words:
+            self.heads[0].weight.register_hook(lambda gradient: gradient * 2)
         if "buffer" in words:
             del self.pull
             self.register_buffer("pull", torch.zeros(4))
@@ -45,6 +47,9 @@ class Scene(nn.Module):
         if len(self.pull) == len(self.means):
             self.pull = self.pull.to(batch.device) + (-distances.detach()).softmax(1).sum(0)
         loss = -(-distances).logsumexp(1).mean() + self.net(features).square().mean()
+        self.passes += 1
+        if "early" in self.words and self.passes % 2 == 0:  # only the pass that DDP does not reduce uses the heads
+            return loss
         return loss + sum(head(features).square().mean() for head in self.heads)
 
     def change(self, step, optimizer, rank):
