@@ -62,8 +62,18 @@ def import_without_collecting():
     atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())  # or it prints a list of leaks
 
 
+def hide_transformers_from_torchmetrics():
+    """One recipe needs it installed, and torchmetrics would then import it in every job: a third of a cold start."""
+    from lit_gpuguard.system.patching import after_import
+
+    after_import(
+        "torchmetrics.utilities.imports", lambda found: setattr(found, "_TRANSFORMERS_GREATER_EQUAL_4_4", False)
+    )
+
+
 if __name__ == "sitecustomize" and "TEST_PLAIN_IMPORTS" not in os.environ:
     import_without_collecting()
+    hide_transformers_from_torchmetrics()
 apply_constants()
 note_sentinel()
 os.environ["TEST_SITECUSTOMIZE_RAN_IN"] = str(os.getpid())
