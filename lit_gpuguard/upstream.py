@@ -149,6 +149,8 @@ RESTART_FLAGS = (
 TRAINING_LOADER = Attribute("lightning.pytorch.loops._FitLoop", "_combined_loader")
 LOOPS_FETCHER = Attribute("lightning.pytorch.loops._FitLoop", "_data_fetcher")
 EVALUATION_STEP = Attribute("lightning.pytorch.loops._EvaluationLoop", "_evaluation_step")
+DATA_SOURCE = Attribute("lightning.pytorch.loops._FitLoop", "_data_source")
+COMBINING_MODE = Attribute("lightning.pytorch.utilities.CombinedLoader", "_mode")
 COMBINED_ITERATOR = Attribute("lightning.pytorch.utilities.CombinedLoader", "_iterator")
 
 # Checkpoints

@@ -11,7 +11,7 @@ import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
 
@@ -60,6 +60,8 @@ class Changes(NamedTuple):
     contents: list[Content]
     folders: list[Field]
     """Unchanged paths with the time of the launch in them. A restart would otherwise write to other folders."""
+    remnants: Sequence[tuple[Path, tuple[str, ...], Any]] = ()
+    """Parts of fields that cannot be saved whole: the field's owner, the steps from there, and the value."""
 
 
 @dataclass(eq=False)

@@ -52,8 +52,8 @@ _AUTOGRAD_FIELDS = ("grad", *upstream.names(*upstream.TENSOR_HOOKS))
 class Attributes:
     """Stands for some attributes of an object whose others are no state."""
 
-    def __init__(self, target: Any, *names: str, always_saved: bool = False) -> None:
-        self.target, self.always_saved = target, always_saved
+    def __init__(self, target: Any, *names: str, always_saved: bool = False, is_data: bool = False) -> None:
+        self.target, self.always_saved, self.is_data = target, always_saved, is_data
         self.names = [name for name in names if hasattr(target, name)]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lit_gpuguard.recovery import object_graph, objects, random_state
+from lit_gpuguard.recovery import object_graph, objects, random_state, remnants
 from lit_gpuguard.recovery.archive import RankPart
 from lit_gpuguard.recovery.object_graph import Changes, Content, Field, ObjectGraph, Path
 from lit_gpuguard.recovery.pickles import StateUnpickler
@@ -47,7 +47,7 @@ class Overlay:
             fields += [field for field in changes.folders if os.path.isdir(field.value) and self._exists(field.owner)]
         contents = [content for content in contents if not content.is_constant or self._wants_constant(content)]
         contents += changes.contents
-        for path in [field.owner for field in fields] + [owner for owner, _ in changes.deleted]:
+        for path in [field.owner for field in fields] + [owner for owner, *_ in (*changes.deleted, *changes.remnants)]:
             self._follow(path)
         for content in contents:
             self._follow(content.path)
@@ -70,6 +70,8 @@ class Overlay:
             _put_content(self._follow(content.path), content)
         for field in changes.fields:
             self._put_field(field)
+        for owner, steps, value in changes.remnants:
+            remnants.put(self._follow(owner), steps, value)
         for owner, name in changes.deleted:
             vars(self._follow(owner)).pop(name, None)
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import importlib
 import io
+import logging
 import marshal
+import math
 import pickle
+import sys
 import threading
 import types
 from typing import Any, Callable
@@ -25,6 +28,10 @@ _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threa
 
 class ResourceError(pickle.PicklingError):
     """The value holds a file, a thread or the like."""
+
+
+class TooLargeError(pickle.PicklingError):
+    """The value's pickle and tensors exceed the limit."""
 
 
 class Storages:
@@ -49,6 +56,11 @@ def dump_checkpoint(checkpoint: object, storages: Storages) -> bytes:
 def dump_state(state: object, storages: Storages, graph: ObjectGraph | None) -> bytes:
     """Objects that the graph knows are stored as their paths."""
     return _StatePickler(storages, graph).dumps(state)
+
+
+def try_dumping(value: object, graph: ObjectGraph, most_bytes: float = math.inf) -> None:
+    """Raise what ``dump_state`` would, or ``TooLargeError``."""
+    _TrialPickler(graph, most_bytes).dumps(value)
 
 
 class _CheckpointPickler(pickle.Pickler):
@@ -110,6 +122,8 @@ class _StatePickler(_CheckpointPickler):
             return _make_generator, (value.device, random_state.read(value))
         if kind.__name__ == "ProcessGroup" and value is torch.distributed.group.WORLD:
             return _find_default_group, ()
+        if isinstance(value, torch.utils.data.DataLoader):  # persistent workers belong to the process
+            return _make_empty, (kind,), {**vars(value), upstream.PERSISTENT_ITERATOR.name: None}
         if kind is types.ModuleType:
             return importlib.import_module, (value.__name__,)
         if kind is types.FunctionType and not _is_importable(value):
@@ -124,7 +138,7 @@ class _StatePickler(_CheckpointPickler):
             return property, (value.fget, value.fset, value.fdel)
         if kind in _LOCKS:
             return _make_lock, (kind is not type(threading.Lock()),)
-        if objects.is_resource(value) and not isinstance(value, tuple):
+        if objects.is_resource(value) and not isinstance(value, (tuple, logging.Logger)):  # that pickles by name
             raise ResourceError(kind.__name__)
         return NotImplemented
 
@@ -133,6 +147,28 @@ class _StatePickler(_CheckpointPickler):
         if not fingerprints.is_dense(tensor) or (self._graph and self._graph.path_of_memory(tensor.untyped_storage())):
             return False
         return tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size() + (1 << 20)
+
+
+class _TrialPickler(_StatePickler):
+    """Stops as soon as the value proves too large. It may hold a memory map of any size, which pickling would read."""
+
+    def __init__(self, graph: ObjectGraph, most_bytes: float) -> None:
+        super().__init__(Storages(), graph)
+        self._most_bytes = most_bytes
+
+    def dumps(self, value: object) -> bytes:
+        pickled = super().dumps(value)
+        self._check(sum(storage.nbytes() for storage in self._storages.all))
+        return pickled
+
+    def reducer_override(self, value: Any) -> Any:
+        numpy = sys.modules.get("numpy")
+        self._check(value.nbytes if numpy and isinstance(value, numpy.ndarray) else 0)
+        return super().reducer_override(value)
+
+    def _check(self, further_bytes: int) -> None:
+        if self._file.tell() + further_bytes > self._most_bytes:
+            raise TooLargeError
 
 
 class StateUnpickler(pickle.Unpickler):
@@ -181,6 +217,10 @@ def _has_its_name(value: Any) -> bool:
 
 def _make_tensor(kind: type, values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     return upstream.MAKE_TENSOR.of(torch.Tensor)(kind, values, requires_grad)
+
+
+def _make_empty(kind: type) -> Any:
+    return object.__new__(kind)
 
 
 def _write_fields(owner: Any, fields: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lit_gpuguard.recovery import object_graph, pickles
+from lit_gpuguard.recovery import object_graph, objects, pickles, remnants
 from lit_gpuguard.recovery.object_graph import Field, ObjectGraph, Path
 from lit_gpuguard.system import boundary, log
 
@@ -46,6 +46,7 @@ class RankState:
 
         def dump_fields() -> bytes:
             kept = changes._replace(fields=list(self._kept(changes.fields)), contents=rebound)
+            kept = kept._replace(remnants=list(self._list_remnants(changes.fields)))
             return pickles.dump_state((kept, extras), storages, self.graph)
 
         contents = pickles.dump_state(in_place, storages, None)
@@ -63,16 +64,31 @@ class RankState:
         return (field for field in fields if (field.owner, field.name) not in self._skipped)
 
     def _is_of_dataset(self, field: Field) -> bool:
-        return isinstance(self.graph.owner_at(field.owner), torch.utils.data.Dataset)
+        owner = self.graph.owner_at(field.owner)
+        return owner.is_data if isinstance(owner, objects.Attributes) else isinstance(owner, torch.utils.data.Dataset)
+
+    def _list_remnants(self, fields: list[Field]) -> Iterator[tuple[Path, remnants.Steps, Any]]:
+        for field in fields:
+            if (field.owner, field.name) in self._skipped and not self._is_of_dataset(field):
+                for steps, value in remnants.take_apart(field.value, (field.name,), self._can_be_saved):
+                    yield field.owner, steps, value
+
+    def _can_be_saved(self, value: Any) -> bool:
+        try:
+            pickles.try_dumping(value, self.graph)
+        except Exception as error:
+            if boundary.is_from_signal_handler(error):
+                raise
+            log.ignored(error)
+            return False
+        return True
 
     def _skip_if_unfit(self, field: Field, most_bytes: float) -> None:
-        storages, path = pickles.Storages(), (*field.owner, field.name)
+        path = (*field.owner, field.name)
         lost = self._iterators if isinstance(field.value, Iterator) else self._lost
         try:
-            size = len(pickles.dump_state(field.value, storages, self.graph))
-            if size + sum(storage.nbytes() for storage in storages.all) <= most_bytes:
-                return
-            lost.append(path)
+            pickles.try_dumping(field.value, self.graph, most_bytes)
+            return
         except pickles.ResourceError as error:
             log.ignored(error)
         except Exception as error:

@@ -20,6 +20,7 @@ ON_OLDEST = {
     *("curriculum_reloaded_every_two_epochs", "epoch_means_and_rows", "layers_added_while_training"),
     *("seeds_that_skip_what_is_done", "shape_is_built_at_the_start_of_fit", "buffers_and_weights_of_each_rank"),
     *("snapshot_ensemble_killed_in_export", "own_resume_from_last", "gradients_between_steps"),
+    "pseudo_labels_in_reloaded_loaders",
 }
 
 

@@ -150,6 +150,16 @@ def test_a_change_in_place_comes_back_and_no_change_is_not_saved(tmp_path, kind)
     assert read(second.kept) == 1
 
 
+@pytest.mark.parametrize("rows", [0, 1 << 38])
+def test_a_memory_map_that_is_too_large_for_a_copy_is_never_read(tmp_path, rows):
+    dataset = torch.utils.data.Dataset()
+    state = RankState(ObjectGraph({"data": dataset}, [], lambda _: False))
+    dataset.frames = np.memmap(tmp_path / "sparse", np.uint8, "w+", shape=(1 + rows,))
+    (tmp_path / "sparse").unlink()
+    state.dump({}, pickles.Storages())
+    assert state.unsaved == ["data.frames"] * bool(rows)
+
+
 def test_a_large_dataset_does_not_hide_the_roots_after_it(monkeypatch):
     monkeypatch.setattr("lit_gpuguard.recovery.object_graph._MOST_OBJECTS", 20)
     roots = {"data": types.SimpleNamespace(cameras=[Tally() for _ in range(50)]), "callback": Tally()}

@@ -228,7 +228,7 @@ def _set_up_data(set_up: Original, loop: Any) -> None:
     recovery = _find_recovery()
     if recovery is None or recovery.position is None:
         return set_up(loop)
-    with recovery.position.noting_new_loaders(loop):
+    with recovery.position.reloads.noting(loop):
         set_up(loop)
 
 

@@ -3,6 +3,7 @@
 import copy
 import csv
 import functools
+import logging
 import threading
 from collections import defaultdict
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from kit import Classifier, KillAt, batches, case, digest, fit, kill_once, lab, make_trainer, result, samples
 from lightning.pytorch import callbacks
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
 
 warmth = 0.0
 in_decorated, in_static, in_property = [], [], []
@@ -69,6 +70,76 @@ def tallies_that_only_functions_reach():
 
     fit(model := Model(), KillAt(20))
     result(tallies=model.tallies)
+
+
+@case
+def helper_with_an_open_file():
+    """A start hook makes it. What it counts decides only the last change of the weights."""
+
+    class Tracker:
+        def __init__(self):
+            self.file = open(lab() / "losses.txt", "a")  # noqa: SIM115
+            self.losses, self.totals = [], {"file": self.file, "steps": 0}
+
+    class Model(Classifier):
+        def on_train_start(self):
+            self.tracker = Tracker()
+
+        def on_train_batch_end(self, outputs, *_):
+            self.tracker.losses.append(outputs["loss"].item())
+            self.tracker.totals["steps"] += 1
+            print(self.global_step, file=self.tracker.file)
+            if self.global_step == 2:
+                self.notes = {"log": logging.getLogger("notes"), "early": self.tracker.losses[0]}
+
+        def on_train_end(self):
+            self.net[0].bias.data += sum(self.tracker.losses) / self.tracker.totals["steps"] + self.notes["early"]
+
+    fit(model := Model(), KillAt(20))
+    result(weights=digest(model), steps=model.tracker.totals["steps"])
+
+
+@case
+def callback_that_adds_a_callback():
+    class Shrink(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            module.net[0].weight.data *= 0.9
+
+    class Steer(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                trainer.callbacks.append(Shrink())
+
+    fit(model := Classifier(), Steer(), KillAt(20))
+    result(weights=digest(model))
+
+
+@case
+def pseudo_labels_in_reloaded_loaders():
+    """The model labels the last samples, and picks how many. A save makes sure that the copy is from a later epoch."""
+
+    class Model(Classifier):
+        def relabel(self, count):
+            features, labels = samples(count).tensors
+            with torch.no_grad():
+                scores = self(features)
+            kept = count - int(scores.abs().sum() * 100) % 3 * 4
+            soft = torch.cat([nn.functional.one_hot(labels[:8], 3), (3 * scores[8:]).softmax(1)])
+            return DataLoader(TensorDataset(features[:kept], soft[:kept]), batch_size=4)
+
+        def train_dataloader(self):
+            return self.relabel(32)
+
+        def val_dataloader(self):
+            return self.relabel(24)
+
+        def on_train_batch_start(self, batch, index):
+            if self.current_epoch == 3 and index == 2:
+                kill_once()
+
+    trainer = make_trainer(reload_dataloaders_every_n_epochs=2)
+    trainer.fit(model := Model())
+    result(weights=digest(model), steps=trainer.global_step, loss=trainer.callback_metrics["val_loss"].item())
 
 
 @case

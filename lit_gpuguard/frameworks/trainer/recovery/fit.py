@@ -165,7 +165,7 @@ class FitRecovery(Task):
 
     def _find_state(self) -> None:
         try:
-            self.state = TrainerState(self.trainer)
+            self.state = TrainerState(self.trainer, self.follow_position().reloads)
             self.curves.follow(self.trainer, self._note_afterwards)
         except Exception as error:
             if boundary.is_from_signal_handler(error):

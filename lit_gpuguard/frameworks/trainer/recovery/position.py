@@ -18,6 +18,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_gpuguard import upstream
+from lit_gpuguard.frameworks.trainer.recovery.reloads import Reloads
 from lit_gpuguard.frameworks.trainer.recovery.state import is_stateful, list_loaders
 from lit_gpuguard.rank.call import Task
 from lit_gpuguard.recovery import objects, random_state
@@ -42,25 +43,12 @@ class _Moment:
 class Position(Task):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self.reloads = Reloads(trainer)
         self._at_iteration: _Moment | None = None
         self._at_first_batch: _Moment | None = None
         """A sampler draws its seed only when it is first asked for an index."""
         self._has_new_workers = True
-        self._loaders_made: dict[str, tuple[int, str]] = {}
-        """For a loop whose loaders are made anew now and then: the epoch and the random state of the last time."""
         self._has_loaded_states = False
-
-    @contextlib.contextmanager
-    def noting_new_loaders(self, loop: Any) -> Iterator[None]:
-        trainer = self._trainer
-        if not trainer.reload_dataloaders_every_n_epochs or trainer.current_epoch == 0:
-            yield
-            return
-        loaders, state = upstream.TRAINING_LOADER.of(loop), RandomState.take(self._default_generators)
-        yield
-        if upstream.TRAINING_LOADER.of(loop) is not loaders:
-            name = "training" if loop is trainer.fit_loop else "validation"
-            self._loaders_made[name] = trainer.current_epoch, state.encode()
 
     @contained
     def before_iteration(self) -> None:
@@ -94,7 +82,7 @@ class Position(Task):
             "has_new_workers": self._has_new_workers,
             "batches": upstream.find_batch_counter(self._trainer).current.ready,
             "fetched": getattr(self._fetcher, "fetched", 0),
-            "loaders_made": self._loaders_made,
+            "loaders_made": self.reloads.made,
         }
 
     def describe_objects(self) -> dict[str, Any]:
@@ -102,19 +90,6 @@ class Position(Task):
         loaders = list_loaders(self._trainer)
         states = [loader.state_dict() for loader in loaders] if all(map(is_stateful, loaders)) else None
         return {"loaders": states, "prefetched": list(getattr(self._fetcher, "batches", ()))}
-
-    def remake_loaders(self, saved: dict[str, Any]) -> None:
-        """Ask the script for its loaders as it was last asked, in that epoch and with those random numbers."""
-        trainer = self._trainer
-        loops = {"training": trainer.fit_loop, "validation": trainer.fit_loop.epoch_loop.val_loop}
-        _, epochs = upstream.find_step_counters(trainer)
-        present_epoch, stage = epochs.completed, trainer.state.stage
-        for name, (epoch, state) in sorted(saved.get("loaders_made", {}).items()):
-            RandomState.decode(state).put(self._default_generators)
-            epochs.completed, trainer.validating = epoch, name == "validation"
-            setattr(loops[name], upstream.TRAINING_LOADER.name, None)
-            loops[name].setup_data()
-            epochs.completed, trainer.state.stage = present_epoch, stage
 
     def go_to_batch(self, saved: dict[str, Any]) -> None:
         """Bring the loaders to where they were."""

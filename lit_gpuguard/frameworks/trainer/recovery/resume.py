@@ -91,7 +91,10 @@ class Resume:
         trainer = self._fit.trainer
         with self._restoring():
             self.put_state(is_last=False)
-            self._position.remake_loaders(self._saved_position)
+            if made := self._saved_position.get("loaders_made"):
+                reloads = self._position.reloads
+                held = self._fit.call.peers.gather(reloads.list_held() if self.is_restart else set())
+                reloads.remake(made, set.intersection(*held))  # the script's own hook may hold a collective
         for loader in list_loaders(trainer):
             upstream.set_sampler_epoch(trainer, loader)
         if trainer.progress_bar_callback is not None:

@@ -12,6 +12,7 @@ import torch
 
 from lit_gpuguard import upstream
 from lit_gpuguard.checks.model_state import as_ddp
+from lit_gpuguard.frameworks.trainer.recovery.reloads import Reloads
 from lit_gpuguard.rank.ddp import find as find_wrapper
 from lit_gpuguard.recovery.object_graph import ObjectGraph
 from lit_gpuguard.recovery.objects import Attributes
@@ -24,7 +25,7 @@ LIMIT_ROOTS = ("fit_loop", "limits")
 _TRAINER_OPTIONS = (
     *("should_stop", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "log_every_n_steps"),
     *("val_check_batch", "val_check_interval", "check_val_every_n_epoch", "reload_dataloaders_every_n_epochs"),
-    *("limit_train_batches", "limit_val_batches"),
+    *("limit_train_batches", "limit_val_batches", "callbacks"),
 )
 
 
@@ -66,13 +67,14 @@ def write_counters(trainer: Any, counters: list[dict[str, Any]]) -> None:
 class TrainerState:
     """The graph of a Trainer's objects, and the few things that lie outside it. Make it as training starts."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, reloads: Reloads) -> None:
         self._trainer = trainer
         self._first_wrapper = weakref.ref(trainer.strategy.model)
         reduction = find_wrapper(trainer.strategy.model)
         self._unhooked = reduction if reduction and not reduction.hooks else None
         """Set if DDP has no communication hook yet, so that the script may give it one."""
-        self.graph = ObjectGraph(_list_roots(trainer), self.list_weights(), _is_foreign)
+        roots = _list_roots(trainer) | {"reloaded": reloads.as_root()}
+        self.graph = ObjectGraph(roots, self.list_weights(), _is_foreign)
 
     def list_weights(self) -> list[torch.Tensor]:
         """Parameters and saved buffers, and any other tensor that an optimizer trains."""
