@@ -12,15 +12,18 @@ from lit_gpuguard import upstream
 from lit_gpuguard.recovery import fingerprints, objects, random_state
 from lit_gpuguard.system import boundary, log
 
+_MOST_ENTRIES, _MOST_NUMBERS = 1 << 14, 1 << 20
+"""Past these, only an even sample is read. All of a large dataset would take seconds in each copy."""
+
 
 def of_value(value: Any, is_followed: Callable[[Any], object]) -> object:
     """It holds only within this process. ``is_followed`` tells the objects whose changes are found anyway."""
     try:
         if _is_table_of_scalars(value):  # such as a million file names, which hash far quicker than they pickle
             with log.ignoring(TypeError):
-                return hash(tuple(value))
+                return hash(tuple(_list_entries(value)))
         checksum = _Checksum()
-        _Summary(checksum, is_followed).dump(value)
+        _Summary(checksum, is_followed).dump(_thin_out(value))
         return checksum.value
     except Exception as error:
         if boundary.is_from_signal_handler(error):
@@ -30,10 +33,30 @@ def of_value(value: Any, is_followed: Callable[[Any], object]) -> object:
 
 
 def _is_table_of_scalars(value: Any) -> bool:
-    if not isinstance(value, (list, tuple)):
+    if not isinstance(value, (list, tuple, dict)):
         return False
-    row = value[0] if isinstance(value[0], tuple) else value[:1]
-    return all(map(objects.is_scalar, row))
+    first = next(iter(_list_entries(value)))
+    return all(map(objects.is_scalar, first if isinstance(first, tuple) else [first]))
+
+
+def _list_entries(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _thin_out(value: Any) -> Any:
+    """An entry that is replaced still shows, by its id."""
+    if not isinstance(value, objects.CONTAINERS) or len(value) <= _MOST_ENTRIES:
+        return value
+    entries = list(_list_entries(value))
+    return hash(tuple(map(id, entries))), entries[:: 1 + len(entries) // _MOST_ENTRIES]
+
+
+def _sample(closed: Any) -> Any:
+    if hasattr(closed, "iloc"):
+        return closed.shape, closed.iloc[:: 1 + len(closed) // _MOST_ENTRIES]
+    if hasattr(closed, "flat"):
+        return closed.shape, closed.flat[:: 1 + closed.size // _MOST_NUMBERS]
+    return closed
 
 
 class _Checksum:
@@ -59,9 +82,9 @@ class _Summary(pickle.Pickler):
         if objects.is_scalar(value):
             return hash(value)
         if isinstance(value, objects.CONTAINERS):
-            return dict(value) if isinstance(value, dict) else list(value)
+            return objects.read_content(value)
         if objects.is_closed(value):
-            return zlib.crc32(pickle.dumps(value))
+            return zlib.crc32(pickle.dumps(_sample(value)))
         if self._is_followed(value) or objects.is_script_scope(value):
             return id(value)
         if isinstance(value, torch.Tensor):

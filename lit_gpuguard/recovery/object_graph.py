@@ -7,6 +7,7 @@ from a root, and the same path leads to its twin in the restarted process.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import weakref
@@ -40,7 +41,7 @@ class Field(NamedTuple):
     name: str
     value: Any
     is_same_container: bool = False
-    """The container has been changed in place, so others may refer to it too."""
+    """The container has been changed in place, so others may refer to it too. The value is then its content."""
 
 
 class Content(NamedTuple):
@@ -100,6 +101,8 @@ class ObjectGraph:
         self._holders: list[_Known] = []
         """Tensors, arrays and generators."""
         self._memory_holders: dict[object, Path] = {}
+        self._containers: dict[int, tuple[_Known, Path]] = {}
+        """By its id at the start, each container's owner and the steps from there."""
         self._folders: list[Field] = []
         self._search()
         for known in self._owners.values():
@@ -111,6 +114,16 @@ class ObjectGraph:
     def path_of(self, value: Any) -> Path | None:
         known = self._find(value)
         return known.path if known else None
+
+    def path_of_container(self, value: Any) -> Path | None:
+        """A new object or hook may share a container with an old one, and must get that very container back."""
+        known, steps = self._containers.get(id(value), (None, ()))
+        if known is None or known.path is None or (len(steps) > 1 and steps[0] in known.changed_fields):
+            return None  # a container that has changed is refilled with copies of those inside it
+        with log.ignoring(LookupError, TypeError, StopIteration):
+            if (owner := known.get()) is not None and functools.reduce(_take_step, steps, owner) is value:
+                return (*known.path, *steps)
+        return None
 
     def path_of_id(self, number: int) -> Path | None:
         """Scripts use ``id(parameter)`` as a key, and the twin has another id."""
@@ -170,7 +183,8 @@ class ObjectGraph:
             for name, value in fields.items():
                 if name in known.changed_fields or self._signature(value) != known.signatures.get(name, _ABSENT):
                     known.changed_fields.add(name)
-                    changes.fields.append(Field(path, name, value, id(value) == known.container_ids.get(name)))
+                    is_same = id(value) == known.container_ids.get(name) and objects.is_refillable(value)
+                    changes.fields.append(Field(path, name, objects.read_content(value) if is_same else value, is_same))
             if not objects.is_script_scope(owner):
                 changes.deleted.extend((path, name) for name in known.signatures.keys() - fields.keys())
         return changes
@@ -212,22 +226,32 @@ class ObjectGraph:
                 if _is_folder_of_launch(item):
                     self._folders.append(Field(known.path, name, item))
                 for path, found in self._objects_in(item, (*known.path, name)):
-                    if id(found) not in self._known:
+                    if isinstance(found, objects.CONTAINERS):
+                        self._note_container(found, known, path)
+                    elif id(found) not in self._known:
                         target = variables if objects.is_script_scope(found) else queue
                         target.append((self._register(found, path), found))
 
     def _objects_in(self, value: Any, path: Path | None, depth: int = 0) -> Iterator[tuple[Path | None, Any]]:
-        """The value itself, or what its containers hold. No path leads into a set."""
+        """The value itself, and what its containers hold. No path leads into a set."""
         if objects.is_scalar(value) or objects.is_closed(value):
             return
         if isinstance(value, torch.Tensor) and not fingerprints.is_dense(value):
             return  # it cannot be filled in place, and what is not known is saved whole
-        if not isinstance(value, objects.CONTAINERS):
-            yield path, value
-        elif len(value) <= _LONGEST_SEARCHED_CONTAINER and depth < _DEEPEST_CONTAINER:
+        yield path, value
+        is_container = isinstance(value, objects.CONTAINERS)
+        if is_container and len(value) <= _LONGEST_SEARCHED_CONTAINER and depth < _DEEPEST_CONTAINER:
             for step, item in _list_steps(value):
                 item_path = None if path is None or step is None else (*path, step)
                 yield from self._objects_in(item, item_path, depth + 1)
+
+    def _note_container(self, container: Any, owner: _Known, path: Path | None) -> None:
+        if path is None or not objects.is_refillable(container) or isinstance(owner.get(), objects.Attributes):
+            return
+        steps = path[len(owner.path or ()) :]
+        _, earlier = self._containers.get(id(container), (None, None))
+        if earlier is None or len(steps) < len(earlier):
+            self._containers[id(container)] = owner, steps
 
     def _register(self, value: Any, path: Path | None) -> _Known:
         get: Callable[[], Any] = itertools.repeat(value).__next__
@@ -238,7 +262,7 @@ class ObjectGraph:
     def _take_signatures(self, known: _Known) -> None:
         for name, value in objects.read_fields(known.get()).items():
             known.signatures[name] = self._signature(value)
-            if objects.is_refillable(value):
+            if objects.is_refillable(value) and not isinstance(known.get(), objects.Attributes):
                 known.container_ids[name] = id(value)
 
     def _signature(self, value: Any, depth: int = 0) -> Any:

@@ -50,10 +50,14 @@ _AUTOGRAD_FIELDS = ("grad", *upstream.names(*upstream.TENSOR_HOOKS))
 
 
 class Attributes:
-    """Stands for some attributes of an object whose others are no state."""
+    """Stands for some attributes of an object whose others are no state.
 
-    def __init__(self, target: Any, *names: str, always_saved: bool = False, is_data: bool = False) -> None:
-        self.target, self.always_saved, self.is_data = target, always_saved, is_data
+    Args:
+        is_optional: they hold data that the framework can make again, if it is too large or cannot be pickled.
+    """
+
+    def __init__(self, target: Any, *names: str, always_saved: bool = False, is_optional: bool = False) -> None:
+        self.target, self.always_saved, self.is_optional = target, always_saved, is_optional
         self.names = [name for name in names if hasattr(target, name)]
 
 
@@ -156,6 +160,10 @@ def write_field(owner: Any, name: str, value: Any) -> None:
         object.__setattr__(owner, name, value)
     elif not isinstance(owner, tuple(_WRAPPERS)):
         vars(owner)[name] = value  # past a `__setattr__`, which would register a parameter twice
+
+
+def read_content(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def refill(container: Any, content: Any) -> None:

@@ -100,8 +100,7 @@ class Overlay:
     def _put_field(self, field: Field) -> None:
         owner = self._follow(field.owner)
         present = objects.read_fields(owner).get(field.name)
-        is_shared = field.is_same_container and not isinstance(owner, objects.Attributes)
-        if is_shared and objects.is_refillable(present) and type(present) is type(field.value):
+        if field.is_same_container and objects.is_refillable(present):
             _refill_nested(present, field.value)
         else:
             objects.write_field(owner, field.name, field.value)

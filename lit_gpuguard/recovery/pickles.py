@@ -39,6 +39,8 @@ class Storages:
 
     def __init__(self) -> None:
         self.all: list[torch.UntypedStorage] = []
+        self.kept_whole: set[int] = set()
+        """The addresses of storages whose views are never copied one by one, as gradients in DDP's buckets."""
         self._indices: dict[object, int] = {}
 
     def add(self, storage: torch.UntypedStorage, kind: type) -> int:
@@ -93,9 +95,11 @@ class _StatePickler(_CheckpointPickler):
         self._graph = graph
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        graph = self._graph
+        if graph and objects.is_refillable(value) and (path := graph.path_of_container(value)):
+            return "known", path
         if type(value) in _PLAIN:
             return None
-        graph = self._graph
         if type(value) is int:
             path = graph.path_of_id(value) if graph and value > _SMALLEST_ID else None
             return ("id", path) if path else None
@@ -124,6 +128,8 @@ class _StatePickler(_CheckpointPickler):
             return _find_default_group, ()
         if isinstance(value, torch.utils.data.DataLoader):  # persistent workers belong to the process
             return _make_empty, (kind,), {**vars(value), upstream.PERSISTENT_ITERATOR.name: None}
+        if kind.__name__ == "PowerSGDState":  # its own `__getstate__` logs a warning, and drops the group
+            return _make_empty, (kind,), objects.read_fields(value), None, None, _write_fields
         if kind is types.ModuleType:
             return importlib.import_module, (value.__name__,)
         if kind is types.FunctionType and not _is_importable(value):
@@ -145,6 +151,8 @@ class _StatePickler(_CheckpointPickler):
     def _is_small_view(self, tensor: torch.Tensor) -> bool:
         """A slice of a large tensor would bring all of that with it."""
         if not fingerprints.is_dense(tensor) or (self._graph and self._graph.path_of_memory(tensor.untyped_storage())):
+            return False
+        if tensor.untyped_storage().data_ptr() in self._storages.kept_whole:
             return False
         return tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size() + (1 << 20)
 

@@ -64,8 +64,11 @@ class RankState:
         return (field for field in fields if (field.owner, field.name) not in self._skipped)
 
     def _is_of_dataset(self, field: Field) -> bool:
+        return self._can_be_made_again(field) or isinstance(self.graph.owner_at(field.owner), torch.utils.data.Dataset)
+
+    def _can_be_made_again(self, field: Field) -> bool:
         owner = self.graph.owner_at(field.owner)
-        return owner.is_data if isinstance(owner, objects.Attributes) else isinstance(owner, torch.utils.data.Dataset)
+        return isinstance(owner, objects.Attributes) and owner.is_optional
 
     def _list_remnants(self, fields: list[Field]) -> Iterator[tuple[Path, remnants.Steps, Any]]:
         for field in fields:
@@ -86,6 +89,8 @@ class RankState:
     def _skip_if_unfit(self, field: Field, most_bytes: float) -> None:
         path = (*field.owner, field.name)
         lost = self._iterators if isinstance(field.value, Iterator) else self._lost
+        if self._can_be_made_again(field):
+            lost = []
         try:
             pickles.try_dumping(field.value, self.graph, most_bytes)
             return

@@ -22,6 +22,8 @@ from lit_gpuguard.recovery.masks import mask
 
 _DEEPEST = 6
 _MOST_ITEMS = 256
+_MOST_INDICES = 5_000_000
+"""A longer array holds tokens or pixels, and would take minutes to sort."""
 _LARGEST_CHOSEN_SEED = 100_000
 """A larger seed was probably drawn, or taken from the clock."""
 
@@ -128,7 +130,7 @@ def _may_hold_samples(value: Any) -> bool:
 
 def _unordered(samples: Any) -> str:
     """Indices and file names count in any order, and all of them count."""
-    if getattr(samples, "ndim", 0) == 1 and "int" in str(samples.dtype):
+    if getattr(samples, "ndim", 0) == 1 and "int" in str(samples.dtype) and len(samples) <= _MOST_INDICES:
         samples = samples.tolist()
     if isinstance(samples, Sequence) and set(map(type, samples)) == {int}:
         return digest(repr(sorted(samples)))

@@ -12,7 +12,15 @@ from harness import PROGRAMS
 MAIN = PROGRAMS / "ordinary" / "main.py"
 EXACT = [
     name
-    for file in ("algorithms", "behind_tensors", "hidden_state", "several_fits", "stock_features", "workflows")
+    for file in (
+        "algorithms",
+        "behind_tensors",
+        "hidden_state",
+        "reloaded_loaders",
+        "several_fits",
+        "stock_features",
+        "workflows",
+    )
     for name in re.findall(r"@case\ndef (\w+)", MAIN.with_name(f"{file}.py").read_text())
 ]
 EXACT.append("killed_after_a_nan")
@@ -86,6 +94,7 @@ def test_it_goes_on_and_says_what_differs(lab, name, line):
     [
         ("unseeded_split_with_checkpoints", "in its training data. Beginning again could overwrite its checkpoints"),
         ("second_stream_read_by_hand", "model.others is an iterator"),
+        ("pseudo_labels_that_cannot_be_saved", "its reloaded training data could not be saved"),
         ("state_outside_python", "so some state is lost"),
     ],
 )

@@ -160,6 +160,13 @@ def test_a_memory_map_that_is_too_large_for_a_copy_is_never_read(tmp_path, rows)
     assert state.unsaved == ["data.frames"] * bool(rows)
 
 
+def test_gradients_in_a_bucket_are_not_copied_one_by_one():
+    bucket, storages = torch.zeros(8, 1 << 16), pickles.Storages()
+    storages.kept_whole = {bucket.data_ptr()}
+    pickles.dump_state(list(bucket), storages, None)
+    assert [storage.data_ptr() for storage in storages.all] == [bucket.data_ptr()]
+
+
 def test_a_large_dataset_does_not_hide_the_roots_after_it(monkeypatch):
     monkeypatch.setattr("lit_gpuguard.recovery.object_graph._MOST_OBJECTS", 20)
     roots = {"data": types.SimpleNamespace(cameras=[Tally() for _ in range(50)]), "callback": Tally()}

@@ -70,6 +70,28 @@ def gradients_between_steps():
     result(weights=digest(model), seen=model.seen)
 
 
+@case
+def hooks_that_write_into_the_models_dict():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.norms, self.options = {}, {"floor": [1e-6]}
+
+        def on_train_start(self):
+            norms, floor = self.norms, self.options["floor"]
+            for name, weight in self.named_parameters():
+                weight.register_hook(lambda gradient, name=name: norms.update({name: gradient.norm() + floor[0]}))
+
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step == 25:
+                self.options["floor"][0] = 1.0
+            for name, weight in self.named_parameters():
+                weight.grad /= self.norms[name]
+
+    fit(model := Model(), KillAt(20))
+    result(weights=digest(model))
+
+
 def send_signs(residuals, bucket):
     for parameter, gradient in zip(bucket.parameters(), bucket.gradients()):
         whole = gradient + residuals.get(parameter, 0.0)

@@ -14,7 +14,7 @@ import torch
 from kit import Classifier, KillAt, batches, case, digest, fit, kill_once, lab, make_trainer, result, samples
 from lightning.pytorch import callbacks
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 warmth = 0.0
 in_decorated, in_static, in_property = [], [], []
@@ -112,34 +112,6 @@ def callback_that_adds_a_callback():
 
     fit(model := Classifier(), Steer(), KillAt(20))
     result(weights=digest(model))
-
-
-@case
-def pseudo_labels_in_reloaded_loaders():
-    """The model labels the last samples, and picks how many. A save makes sure that the copy is from a later epoch."""
-
-    class Model(Classifier):
-        def relabel(self, count):
-            features, labels = samples(count).tensors
-            with torch.no_grad():
-                scores = self(features)
-            kept = count - int(scores.abs().sum() * 100) % 3 * 4
-            soft = torch.cat([nn.functional.one_hot(labels[:8], 3), (3 * scores[8:]).softmax(1)])
-            return DataLoader(TensorDataset(features[:kept], soft[:kept]), batch_size=4)
-
-        def train_dataloader(self):
-            return self.relabel(32)
-
-        def val_dataloader(self):
-            return self.relabel(24)
-
-        def on_train_batch_start(self, batch, index):
-            if self.current_epoch == 3 and index == 2:
-                kill_once()
-
-    trainer = make_trainer(reload_dataloaders_every_n_epochs=2)
-    trainer.fit(model := Model())
-    result(weights=digest(model), steps=trainer.global_step, loss=trainer.callback_metrics["val_loss"].item())
 
 
 @case

@@ -5,8 +5,10 @@ import os
 
 import numpy as np
 import torch
-from kit import Classifier, KillAt, batches, case, digest, fit, kill_once, result, samples
-from torch.utils.data import DataLoader, random_split
+from kit import Classifier, KillAt, batches, case, digest, fit, kill_once, make_trainer, result, samples
+from lightning.pytorch.callbacks import ModelCheckpoint
+from reloaded_loaders import Scaled, Scaler
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
 
 def split_without_seed():
@@ -88,3 +90,15 @@ def killed_after_a_nan():
 
     fit(model := Model())
     result(weights=digest(model))
+
+
+@case
+def pseudo_labels_that_cannot_be_saved():
+    def relabel(model):
+        data = Scaled(model.options, has_file=True)
+        features, _ = data.samples.tensors
+        data.samples = TensorDataset(features, model(features).detach().softmax(1))
+        return DataLoader(data, 4)
+
+    savers = [ModelCheckpoint(every_n_train_steps=steps) for steps in (6, 7)]
+    make_trainer(*savers, KillAt(20), reload_dataloaders_every_n_epochs=1).fit(Scaler(relabel))

@@ -8,6 +8,7 @@ import behind_tensors  # noqa: F401
 import hidden_state  # noqa: F401
 import inexact  # noqa: F401
 import lightning.pytorch as pl
+import reloaded_loaders  # noqa: F401
 import several_fits  # noqa: F401
 import stock_features  # noqa: F401
 import workflows  # noqa: F401

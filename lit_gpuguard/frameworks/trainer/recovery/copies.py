@@ -121,7 +121,8 @@ class CopyTask(Task):
         with fit.position.keeping_random_state():
             checkpoint = self._checkpoints.make(runs_hooks=is_first)
         pickled = pickles.dump_checkpoint(checkpoint, storages) if is_first else None
-        checkpoint_storages = len(storages.all)
+        checkpoint_storages, gradients = len(storages.all), state.list_gradients()
+        storages.kept_whole = {gradient.untyped_storage().data_ptr() for gradient in gradients}
         files = self._rank_state.dump(state.read_extras() | {"position": fit.position.describe_objects()}, storages)
         about = {
             "position": fit.position.describe(),
@@ -142,7 +143,7 @@ class CopyTask(Task):
         reduced = state.find_reduced()
         return Part(
             *(manifest, storages, files, about, pickled, checkpoint_storages),
-            replicated=[*state.list_weights(), *state.list_gradients(), *state.list_moments()],
+            replicated=[*state.list_weights(), *gradients, *state.list_moments()],
             is_reduced=lambda tensor: id(tensor) in reduced,
             has_nan=fingerprints.has_nan([weight for weight in state.list_trained() if weight.requires_grad]),
         )

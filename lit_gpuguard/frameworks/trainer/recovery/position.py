@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_gpuguard import upstream
@@ -47,6 +48,8 @@ class Position(Task):
         self._at_iteration: _Moment | None = None
         self._at_first_batch: _Moment | None = None
         """A sampler draws its seed only when it is first asked for an index."""
+        self._orders: dict[tuple[int, str], Any] = {}
+        """The lists and arrays of the samplers as the epoch began. A sampler may shuffle its last order."""
         self._has_new_workers = True
         self._has_loaded_states = False
 
@@ -58,6 +61,10 @@ class Position(Task):
             for loader in loaders:
                 _stop_restoring(loader)
         self._at_iteration, self.due = self._take_moment(), 0
+        self._orders = {
+            place: order.clone() if torch.is_tensor(order) else order.copy()
+            for place, order in self._read_orders().items()
+        }
         self._has_new_workers = all(upstream.PERSISTENT_ITERATOR.find(loader) is None for loader in loaders)
 
     @contained
@@ -89,7 +96,9 @@ class Position(Task):
         """The part that has to be pickled."""
         loaders = list_loaders(self._trainer)
         states = [loader.state_dict() for loader in loaders] if all(map(is_stateful, loaders)) else None
-        return {"loaders": states, "prefetched": list(getattr(self._fetcher, "batches", ()))}
+        now = self._read_orders()
+        orders = {place: order for place, order in self._orders.items() if not _is_same(order, now.get(place))}
+        return {"loaders": states, "prefetched": list(getattr(self._fetcher, "batches", ())), "orders": orders}
 
     def go_to_batch(self, saved: dict[str, Any]) -> None:
         """Bring the loaders to where they were."""
@@ -98,6 +107,9 @@ class Position(Task):
         if at_iteration is None or at_first_batch is None or not hasattr(fetcher, "batches"):
             return  # a `dataloader_iter` is the user's own
         self._put_moment(at_iteration, saved)
+        parts = self._list_parts()
+        for (index, name), order in saved.get("orders", {}).items():
+            vars(parts[index])[name] = order
         self._iterate(saved)
         self._put_moment(at_first_batch, saved)
         if saved["loaders"] is None:
@@ -138,6 +150,18 @@ class Position(Task):
         others = [value for part in parts for value in vars(part).values()]
         own = [value for value in usual + others if value is not None and objects.is_generator(value)]
         return list({id(generator): generator for generator in self._default_generators + own}.values())
+
+    def _read_orders(self) -> dict[tuple[int, str], Any]:
+        parts = self._list_parts()
+        loaders = [loader for loader in list_loaders(self._trainer) if not is_stateful(loader)]
+        samplers = {id(sampler) for loader in loaders for sampler in _list_samplers(loader)}
+        return {
+            (index, name): value
+            for index, part in enumerate(parts)
+            if id(part) in samplers
+            for name, value in vars(part).items()
+            if _is_order(value)
+        }
 
     def _take_moment(self) -> _Moment:
         parts = self._list_parts()
@@ -188,6 +212,24 @@ class Position(Task):
         given = (upstream.BATCHES_REQUESTED.find(iterator) or 0) - (upstream.BATCHES_RECEIVED.find(iterator) or 0)
         collections.deque(itertools.islice(upstream.SAMPLER_ITERATOR.of(iterator), max(0, batches - given)), maxlen=0)
         return min(batches, given)
+
+
+def _list_samplers(loader: Any) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return [getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None), batch_sampler]
+
+
+def _is_order(value: Any) -> bool:
+    if type(value) is list:
+        return bool(value) and type(value[0]) is int
+    is_array = objects.is_array(value) or isinstance(value, torch.Tensor)
+    return is_array and value.ndim == 1 and "int" in str(value.dtype)
+
+
+def _is_same(before: Any, now: Any) -> bool:
+    if type(before) is not type(now) or len(before) != len(now):
+        return False
+    return before == now if type(before) is list else bool((before == now).all())
 
 
 def _decode_moments(saved: dict[str, Any]) -> list[_Moment | None]:

@@ -91,10 +91,8 @@ class Resume:
         trainer = self._fit.trainer
         with self._restoring():
             self.put_state(is_last=False)
-            if made := self._saved_position.get("loaders_made"):
-                reloads = self._position.reloads
-                held = self._fit.call.peers.gather(reloads.list_held() if self.is_restart else set())
-                reloads.remake(made, set.intersection(*held))  # the script's own hook may hold a collective
+        if made := self._saved_position.get("loaders_made"):
+            self._remake_loaders(made)
         for loader in list_loaders(trainer):
             upstream.set_sampler_epoch(trainer, loader)
         if trainer.progress_bar_callback is not None:
@@ -140,6 +138,15 @@ class Resume:
             tell(self._fit, f"resumed exactly, from step {self._step}, with {self.path}")
         else:
             tell(self._fit, f"resumed, but {caveat}. It goes on from step {self._step}, with {self.path}")
+
+    def _remake_loaders(self, made: dict[str, Any]) -> None:
+        reloads, peers = self._position.reloads, self._fit.call.peers
+        with self._restoring():
+            held = peers.gather(reloads.list_restored() if self.is_restart else set())
+            own = reloads.remake(made, set.intersection(*held))  # the script's own hook may hold a collective
+        differing = [name for names in peers.gather(own) for name in names]
+        if differing and self.is_restart:
+            refuse(self._fit, f"its reloaded {differing[0]} data could not be saved, and now comes out otherwise")
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from lit_gpuguard import upstream
 from lit_gpuguard.checks.model_state import as_ddp
 from lit_gpuguard.frameworks.trainer.recovery.reloads import Reloads
 from lit_gpuguard.rank.ddp import find as find_wrapper
+from lit_gpuguard.recovery import fingerprints
 from lit_gpuguard.recovery.object_graph import ObjectGraph
 from lit_gpuguard.recovery.objects import Attributes
 from lit_gpuguard.system.patching import replaced
@@ -90,8 +91,8 @@ class TrainerState:
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         return [weight for group in groups for weight in group["params"]]
 
-    def list_gradients(self) -> list[torch.Tensor]:
-        return [weight.grad for weight in self.list_trained() if weight.grad is not None]
+    def list_gradients(self) -> list[Any]:
+        return [weight.grad for weight in self.list_trained() if fingerprints.is_dense(weight.grad)]
 
     def list_moments(self) -> list[torch.Tensor]:
         states = [state for optimizer in self._trainer.optimizers for state in optimizer.state.values()]
