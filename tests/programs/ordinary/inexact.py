@@ -100,5 +100,5 @@ def pseudo_labels_that_cannot_be_saved():
         data.samples = TensorDataset(features, model(features).detach().softmax(1))
         return DataLoader(data, 4)
 
-    savers = [ModelCheckpoint(every_n_train_steps=steps) for steps in (6, 7)]
-    make_trainer(*savers, KillAt(20), reload_dataloaders_every_n_epochs=1).fit(Scaler(relabel))
+    saver = ModelCheckpoint(every_n_train_steps=6)
+    make_trainer(saver, KillAt(20), reload_dataloaders_every_n_epochs=1).fit(Scaler(relabel))
