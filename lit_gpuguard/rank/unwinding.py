@@ -18,6 +18,7 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable
 
+from lit_gpuguard import upstream
 from lit_gpuguard.diagnosis import stacks
 from lit_gpuguard.diagnosis.evidence import FailureKind
 from lit_gpuguard.errors import ENDED_STATUS
@@ -25,7 +26,7 @@ from lit_gpuguard.link import messages
 from lit_gpuguard.link.signals import INTERRUPT_SIGNAL
 from lit_gpuguard.rank import frames, groups, loggers, outputs
 from lit_gpuguard.rank.disconnect import disconnect
-from lit_gpuguard.system import log, open_files, terminal
+from lit_gpuguard.system import log, open_files, procfs, terminal
 from lit_gpuguard.system.deadline import call_within
 from lit_gpuguard.system.patching import wrap
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from lit_gpuguard.rank.reporter import Reporter
 
 _SCREEN_WITHIN_S = 1.0
+_WORKER_WITHIN_S = 0.5
 
 
 class JobEnded(SystemExit):
@@ -85,6 +87,8 @@ class Unwinder:
         is_in_gloo = not self.uses_nccl and self._is_in_gloo_call()
         self._seen_error = frames.find_handled_error(inspector.training_thread)
         self._may_raise = True
+        if stacks.waits_for_loader(inspector.training_stack()) and self.order and self.order.is_hang:
+            _give_up_on_workers()
         disconnect()
         has_handler = signal.getsignal(INTERRUPT_SIGNAL) == self._raise
         if has_handler and inspector.training_thread == main.ident and not is_in_gloo:
@@ -209,6 +213,13 @@ class Unwinder:
 
 def _exit_as_failed(rank_pid: int, exit_now: Callable[[int], None], status: int) -> None:
     exit_now(status or (ENDED_STATUS if os.getpid() == rank_pid else 0))
+
+
+def _give_up_on_workers() -> None:
+    """torch waits 5 s for each stuck worker of a loader before it ends it. One that writes a file keeps that time."""
+    inherited = open_files.list_outputs(os.getpid())
+    if not any(open_files.list_outputs(child) - inherited for child in procfs.children(os.getpid())):
+        setattr(sys.modules[upstream.WAIT_FOR_WORKER.owner], upstream.WAIT_FOR_WORKER.name, _WORKER_WITHIN_S)
 
 
 def _list_busy_threads() -> list[threading.Thread]:

@@ -44,6 +44,33 @@ def test_barrier_timeout_covers_a_raw_barrier(lab):
     lab.assert_verdict(lab.train(faults=planted, settings={"barrier_timeout": 2}), "rank_stalled", [1], "block")
 
 
+STUCK_WORKER = """
+import os, sys, time, torch
+from common import Base, make_trainer
+class Frames(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+    def __getitem__(self, index):
+        if index == 5:
+            with open(sys.argv[1], "w"):
+                time.sleep(999)
+        return torch.ones(6)
+try:
+    trainer = make_trainer(devices=1, start="popen")
+    trainer.fit(Base(), torch.utils.data.DataLoader(Frames(), num_workers=1))
+finally:
+    print(f"a worker gets {torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL} s")
+"""
+
+
+@pytest.mark.parametrize(("output", "seconds"), [("/dev/null", 0.5), ("cached.npy", 5.0)])
+def test_a_stuck_worker_is_not_waited_for_unless_it_writes_a_file(lab, output, seconds):
+    env = {"PYTHONPATH": f"{lab.environment['PYTHONPATH']}:{PROGRAMS}", "GPUGUARD_HANG_TIMEOUT": "3"}
+    job = lab.start(lab.script(STUCK_WORKER), output, env=env)
+    lab.assert_verdict(job, "dataloader_stalled", [0])
+    assert f"a worker gets {seconds} s" in job.output, job.output
+
+
 @pytest.mark.oldest
 def test_a_blocked_loader_worker_gives_the_workers_line(lab):
     job = lab.train(workers=1, faults=[["block", "loader", 2, 5]], settings={"hang_timeout": 3})
