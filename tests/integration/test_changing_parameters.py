@@ -107,6 +107,8 @@ with same_on_all_ranks():
 assert are_equal(draw())
 with pytest.raises(SettingError, match="on rank 1"), same_on_all_ranks(sum=[torch.zeros(rank + 1)]):
     pass
+dist.barrier()
+dist.destroy_process_group()  # or gloo's threads run on into Python's exit, which can abort
 """
 
 
