@@ -52,13 +52,21 @@ def wait_for(condition, what="a condition", timeout_s=PATIENCE_S):
 
 
 _ports = iter(range(20000 + os.getpid() % 60 * 200, 32000))
+_claims = []
 
 
 def free_port():
-    """Below the range from which the kernel hands out ports, so that no other job's socket takes it meanwhile."""
+    """Below the range from which the kernel hands out ports, so that no other job's socket takes it meanwhile.
+
+    A job binds it only seconds later. Until then, a named socket keeps the other test processes off it.
+    """
     for port in _ports:
-        with socket.socket() as probe, contextlib.suppress(OSError):
+        with socket.socket() as probe, socket.socket(socket.AF_UNIX) as claim, contextlib.suppress(OSError):
+            claim.bind(f"\0port-of-a-test-{port}")
             probe.bind(("", port))
+            _claims.append(claim.dup())
+            if len(_claims) > 64:
+                _claims.pop(0).close()
             return port
 
 
