@@ -89,8 +89,6 @@ class RankState:
     def _skip_if_unfit(self, field: Field, most_bytes: float) -> None:
         path = (*field.owner, field.name)
         lost = self._iterators if isinstance(field.value, Iterator) else self._lost
-        if self._can_be_made_again(field):
-            lost = []
         try:
             pickles.try_dumping(field.value, self.graph, most_bytes)
             return
@@ -98,6 +96,7 @@ class RankState:
             log.ignored(error)
         except Exception as error:
             log.ignored(error)
-            lost.append(path)
+            if not self._can_be_made_again(field):
+                lost.append(path)
         log.debug("no copy has %s", object_graph.describe(path))
         self._skipped.add((field.owner, field.name))

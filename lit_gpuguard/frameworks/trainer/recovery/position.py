@@ -135,8 +135,8 @@ class Position(Task):
         """The loaders with their samplers, and then their data sets."""
         samplers, datasets = [], []
         for loader in list_loaders(self._trainer):
-            batch_sampler = getattr(loader, "batch_sampler", None)
-            samplers += [loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)]
+            sampler, batched_sampler, batch_sampler = _list_samplers(loader)
+            samplers += [loader, sampler, batched_sampler]
             datasets.append(batch_sampler)
             part = loader
             for _ in range(_MOST_NESTED_DATASETS):
